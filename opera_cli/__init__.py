@@ -1,0 +1,1 @@
+"""The opera-kernels command. It stands outside opera_kernels so that help and input checks need not import torch."""

@@ -1,0 +1,1 @@
+"""Each op in memory-bounded PyTorch, for machines where no kernel of ours runs."""

@@ -1,0 +1,1 @@
+"""Launchers of the C++ and CUDA kernels in csrc/."""

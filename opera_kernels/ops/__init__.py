@@ -1,0 +1,1 @@
+"""The ops in torch.ops.opera_kernels: checks, fakes, autograd and the choice of backend."""

@@ -1,0 +1,1 @@
+"""The plain PyTorch definition of each op. Every backend answers to it."""
