@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # Queries times heads in a tile. Its scores take as much memory as that many floats for each key.
 TILE_ROWS = 1024
 # The log-sum-exp of a query that sees nothing. It is finite, so that exp(-inf - FLOOR) is 0.
-FLOOR = torch.finfo(torch.float32).min
+FLOOR = -1e30
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor) -> None:
@@ -73,13 +73,13 @@ def _tiles(query: Tensor, options: "Options") -> Iterator[tuple[slice, Tensor, T
         stop = min(first + step, len(ends_S))
         seen = ends_S[:stop] > first
         if positions_S is not None:
-            horizon_R = positions_S[first:stop].long() - options.window
-            seen &= positions_S[:stop] > horizon_R.min()
+            horizon_R = (positions_S[first:stop].long() - options.window + 1).clamp(min=-(2**31))
+            seen &= positions_S[:stop] >= horizon_R.min()
         keys_C = seen.nonzero()[:, 0]
         token_R1 = torch.arange(first, stop, device=query.device)[:, None]
         hidden_RC = (keys_C > token_R1) | (token_R1 >= ends_S[keys_C])
         if positions_S is not None:
-            hidden_RC |= positions_S[keys_C] <= horizon_R[:, None]
+            hidden_RC |= positions_S[keys_C] < horizon_R[:, None]
         yield slice(first - stored, stop - stored), keys_C, hidden_RC
 
 

@@ -1,6 +1,7 @@
 """Causal attention over a packed prefix tree: checks, registration and autograd."""
 
 import math
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -50,21 +51,21 @@ def tree_attention(
         softcap: turn each scaled score s into softcap * tanh(s / softcap).
         sinks: [Hq], one more logit in each head's softmax, which has no value.
     """
-    for name, tensor in {"query": query, "key": key, "value": value, "ends": ends}.items():
-        if not isinstance(tensor, Tensor):
+    tensors = {"query": query, "key": key, "value": value, "ends": ends, "positions": positions, "sinks": sinks}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) and (tensor is not None or name not in ("positions", "sinks")):
             raise TypeError(f"expected {name} to be a tensor, got {type(tensor).__name__}")
+    if window is not None and not isinstance(window, Integral):
+        raise TypeError(f"expected an integer window, got {window!r}")
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (x.to(dtype) if x.dtype in DTYPES else x for x in (query, key, value))
-    if window is not None and positions is None:
-        _check_layout("ends", ends, key)
-        positions = _depths(ends)
     return _forward(query, key, value, ends, positions, sinks, window, scale, softcap)[0]
 
 
 def _depths(ends_S: Tensor) -> Tensor:
     """A token's ancestors are the tokens before it, less those whose subtrees have closed."""
-    tokens = ends_S.shape[0]
+    tokens = len(ends_S)
     closing_S = ends_S.new_zeros(tokens + 1).index_add(0, ends_S.clamp(0, tokens), torch.ones_like(ends_S))[:tokens]
     return (1 - closing_S).cumsum(0, dtype=torch.int32) - 1
 
@@ -113,15 +114,15 @@ def _checked_options(
     for name, tensor in {"key": key, "value": value, "ends": ends, "positions": positions, "sinks": sinks}.items():
         if tensor is not None and tensor.device != query.device:
             raise ValueError(f"expected {name} on the query's device, {query.device}, got {tensor.device}")
-    if window is not None and (window < 1 or positions is None):
-        raise ValueError(f"expected a window of at least 1, with positions, got {window}")
+    if window is not None and window < 1:
+        raise ValueError(f"expected a window of at least 1, got {window}")
     if scale is not None and not 0 < scale < math.inf:
         raise ValueError(f"expected a positive, finite scale, got {scale}")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"expected a positive, finite softcap, got {softcap}")
     return Options(
         ends_S=ends.contiguous(),
-        positions_S=None if window is None or positions is None else positions.contiguous(),
+        positions_S=None if window is None else _depths(ends) if positions is None else positions.contiguous(),
         sinks_H=None if sinks is None else sinks.float().contiguous(),
         window=min(window or 0, 2**31 - 1),
         scale=scale or query.shape[2] ** -0.5,
