@@ -39,3 +39,8 @@ def model_dir(tmp_path_factory, tokenizer):
     tiny_model().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,42 @@
+"""How many tokens a pass takes when the caller does not say."""
+
+import torch
+from torch import nn
+
+from opera_kernels.scoring.adapter import Adapter
+from opera_kernels.scoring.models import tree_obstacle
+
+# On a CPU, a pass is fastest while its activations stay in the last-level cache. Below the floor, reading the
+# weights once per pass costs more than that saves.
+_CPU_CACHE_BYTES = 32 << 20
+_CPU_RANGE = 512, 2048
+# A GPU's matmuls are at their full rate well before the ceiling.
+_GPU_RANGE = 256, 32768
+
+
+def default_max_tokens(model: nn.Module) -> int:
+    """The token budget of a pass without gradients, from the model's size and its device's memory."""
+    adapter = Adapter(model)
+    return default_budget(adapter, holds_logits=not adapter.fuses_head or tree_obstacle(model, 1) is not None)
+
+
+def default_budget(adapter: Adapter, *, holds_logits: bool) -> int:
+    config = adapter.config
+    hidden = config.hidden_size
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * (hidden + (getattr(config, "moe_intermediate_size", None) or inner))
+    # Alive at once in an MLP: gate, up and their product, beside a few copies of the hidden state. All as float32.
+    token_bytes = 4 * (3 * inner + 4 * hidden + (2 * adapter.vocabulary if holds_logits else 0))
+    if adapter.device.type == "cuda":
+        # The other half is left to stored keys and values, and to fragmentation.
+        available, (floor, ceiling) = _free_bytes(adapter.device) // 2, _GPU_RANGE
+    else:
+        available, (floor, ceiling) = _CPU_CACHE_BYTES, _CPU_RANGE
+    # A power of two, so that a small change in free memory rarely changes the passes, and with them the rounding.
+    return 1 << (min(max(available // token_bytes, floor), ceiling).bit_length() - 1)
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
