@@ -65,12 +65,15 @@ def fingerprint(model: Any, tokenizer: Any) -> str:
     """A digest of the weights, configuration and tokenizer: one name can stand for new weights tomorrow."""
     import torch
 
+    texts = digest(tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer.chat_template)
+    if model is None:
+        return texts
     integers = {kind.itemsize: kind for kind in (torch.int8, torch.int16, torch.int32, torch.int64)}
     bits = (weight.detach().view(integers[weight.element_size()]) for weight in model.parameters())
     # Integer sums wrap around, so they need no wider copy and come out the same in any order.
     sums = [digest(weight.sum(-1, dtype=weight.dtype).tolist()) for weight in bits]
     config = {key: value for key, value in model.config.to_diff_dict().items() if key != "transformers_version"}
-    return digest(sums, config, tokenizer.get_vocab(), tokenizer.special_tokens_map, tokenizer.chat_template)
+    return digest(texts, sums, config)
 
 
 @contextmanager

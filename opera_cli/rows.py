@@ -34,6 +34,7 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Row:
+    number: int  # from 1
     where: str  # "traces.jsonl, row 3"
     data: dict[str, Any]  # every column, as it stood in the file
     prompt: str | Messages
@@ -43,9 +44,16 @@ class Row:
     task_type: str | None
 
     @property
+    def messages(self) -> Messages:
+        """The prompt as messages: a text is one message from the user."""
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
     def group_key(self) -> str:
         """Equal for the rows of one group."""
-        return digest(self.prompt, self.reference) if self.group is None else digest(self.group)
+        if self.group is not None:
+            return digest(self.group)
+        return digest(self.messages, self.reference, self.task_type == "math")
 
     @property
     def size(self) -> int:
@@ -86,7 +94,7 @@ def read_rows(
             found = {field: _find(record, names, in_table) for field, names in columns.items()}
             for field in ("prompt", *required):
                 _require(field, found[field], columns[field][0], record)
-            row = _row(records.where, record, found)
+            row = _row(records, record, found)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{records.where}: {error}") from error
         unseen = {field: column for field, column in unseen.items() if found[field] is _ABSENT}
@@ -160,12 +168,13 @@ def _require(field: str, value: Any, column: str, record: dict[str, Any]) -> Non
         raise ValueError(f"{field!r} is {'null' if _missing(value) else 'empty'}")
 
 
-def _row(where: str, record: dict[str, Any], found: dict[str, Any]) -> Row:
+def _row(records: Records, record: dict[str, Any], found: dict[str, Any]) -> Row:
     reference, group, task_type = (
         None if _blank(found[field]) else _text(field, found[field]) for field in ("reference", "group", "task_type")
     )
     row = Row(
-        where,
+        records.row,
+        records.where,
         record,
         prompt=_text_or_messages("prompt", found["prompt"]),
         completion=_completion(found["completion"]),

@@ -1,15 +1,22 @@
-"""What the commands say on standard error: one-line errors and warnings, and progress bars."""
+"""What the commands show: one-line errors and warnings, progress bars and tables."""
 
-import re
 import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+
+LOG_INTERVAL = 30  # seconds between lines of progress in a log
 
 # Without markup, emoji codes and highlighting, whatever a user's file holds is shown as it is.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+results = Console(markup=False, emoji=False, highlight=False)
 
 
 class UserError(ValueError):
@@ -31,8 +38,29 @@ def run(app: Callable[[], object]) -> None:
 
 def say(message: str, style: str | None = None) -> None:
     """Print one line. Control characters are spelled out, so that no text can drive the terminal."""
-    line = re.sub(r"\s*\n\s*", " ", message.strip())
+    line = " ".join(part.strip() for part in message.strip().split("\n"))
     console.print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line), style=style, soft_wrap=True)
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A result, and so on standard output."""
+    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*map(figure, row))
+    results.print(table)
+
+
+def figure(value: object) -> str:
+    """A result for people to read: about four digits, and a dash for none."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in Counter(counts).most_common())
 
 
 def progress_bar(*, disable: bool = False) -> Progress:
@@ -48,6 +76,23 @@ def progress_bar(*, disable: bool = False) -> Progress:
         transient=True,
         disable=disable or not console.is_terminal,
     )
+
+
+@contextmanager
+def meter(label: str, total: float, *, start: float = 0, shown: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yields a function that shows how much of `total` is done: as a bar, or in a log as a line now and then."""
+    due = time.monotonic() + LOG_INTERVAL
+
+    def show(done: float) -> None:
+        nonlocal due
+        bar.update(task, completed=done)
+        if shown and bar.disable and time.monotonic() >= due:
+            say(f"{label}: {done / total:.0%}")
+            due = time.monotonic() + LOG_INTERVAL
+
+    with progress_bar(disable=not shown) as bar:
+        task = bar.add_task(label, total=total, completed=int(start))
+        yield show
 
 
 def _cause(error: Exception) -> str:

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -28,12 +28,36 @@ def check_format(path: Path) -> None:
         raise UserError(f"{path}: expected a name that ends in {', '.join(FORMATS)} (for text, also with .gz)")
 
 
+def check_output(path: Path, source: Path) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that would replace the input."""
+    if path.exists():
+        if not path.is_file():
+            raise UserError(f"{path}: expected --out to name a file, but this is a folder or a device")
+        with suppress(OSError):  # The reader reports an input that is not there.
+            if os.path.samestat(path.stat(), os.fstat(0) if str(source) == "-" else source.stat()):
+                raise UserError(f"{path}: --out names the input file; choose another name")
+    with writing(path):
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the system's errors, which otherwise name a temporary file, or no file for a full disk."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
 @contextmanager
 def atomic_path(path: Path, *, scratch: Path | None = None) -> Iterator[Path]:
     """A draft that replaces `path` if the block succeeds. It lies in `scratch`, by default beside `path`."""
     target = path.resolve()  # A link goes on pointing at the result.
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=scratch or target.parent) as folder:
+    scratch = scratch or target.parent
+    scratch.mkdir(parents=True, exist_ok=True)
+    with writing(path), tempfile.TemporaryDirectory(prefix=".draft-", dir=scratch) as folder:
         draft = Path(folder, path.name)
         yield draft
         with draft.open("r+b") as file:

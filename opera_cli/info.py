@@ -1,0 +1,37 @@
+"""`opera-kernels info`: what is installed, which backends run here, and whether they are right."""
+
+import platform
+from importlib.metadata import distributions
+
+from opera_cli.terminal import print_table, results
+from opera_kernels.ops import diagnostics
+
+PACKAGES = ("opera-kernels", "torch", "triton", "transformers")
+
+
+def show_backends() -> None:
+    versions = {name: next((found.version for found in distributions(name=name)), "absent") for name in PACKAGES}
+    results.print(", ".join(f"{name} {v}" for name, v in {**versions, "Python": platform.python_version()}.items()))
+    results.print()
+    choices = diagnostics.describe()
+    rows = [(choice.op, choice.device, choice.backend, choice.reason) for choice in choices]
+    print_table("Backends in use", ("Op", "Device", "Backend", "Why"), rows)
+    unavailable = {(name, choice.device, why): None for choice in choices for name, why in choice.unavailable.items()}
+    if unavailable:
+        print_table("Not available", ("Backend", "Device", "Why"), unavailable)
+
+
+def check_backends() -> bool:
+    checks = diagnostics.check()
+    rows = [
+        (c.op, c.device, c.backend, c.dtype, f"{c.error:.1e}", f"{c.tolerance:.0e}", "ok" if c.ok else "FAILED")
+        for c in checks
+    ]
+    columns = ("Op", "Device", "Backend", "Dtype", "Error", "Limit", "Result")
+    print_table("Values and gradients against the reference", columns, rows)
+    for check in checks:
+        if check.failure:
+            results.print(f"{check.op} on {check.device}, {check.backend}, {check.dtype}: {check.failure}")
+    passed = sum(check.ok for check in checks)
+    results.print(f"{passed} of {len(checks)} checks passed.")
+    return passed == len(checks)
