@@ -3,6 +3,7 @@
 #include "pages.h"
 #include "tensor_caster.h"
 #include "token_logprobs.h"
+#include "tree_attention.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace opera;
@@ -15,4 +16,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("token_logprobs_forward", token_logprobs_forward, without_gil);
   module.def("token_logprobs_backward", token_logprobs_backward, without_gil);
+  module.def("tree_attention_forward", tree_attention_forward, without_gil);
+  module.def("tree_attention_backward", tree_attention_backward, without_gil);
 }

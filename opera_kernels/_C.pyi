@@ -32,3 +32,24 @@ def token_logprobs_backward(
     stream: int,
     /,
 ) -> None: ...
+
+_TreeOptions = tuple[Tensor, Tensor | None, Tensor | None, int, float, float]
+
+def tree_attention_forward(
+    query: Tensor, key: Tensor, value: Tensor, options: _TreeOptions, out: Tensor, lse: Tensor, threads: int, /
+) -> None: ...
+def tree_attention_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: _TreeOptions,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dquery: Tensor,
+    dkey: Tensor,
+    dvalue: Tensor,
+    delta: Tensor,
+    threads: int,
+    /,
+) -> None: ...

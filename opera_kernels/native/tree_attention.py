@@ -1,0 +1,48 @@
+"""Launches the threaded SIMD kernels of tree attention in csrc/."""
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from opera_kernels import _C
+
+if TYPE_CHECKING:
+    from opera_kernels.ops.tree_attention import Options
+
+# In the backward pass, threads that work on one key head each need a float32 copy of its gradients.
+MAX_PARTS = 8
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor) -> None:
+    _C.tree_attention_forward(*map(_whole_heads, (query, key, value)), options, out, lse, torch.get_num_threads())
+
+
+def backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: "Options",
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dquery: Tensor,
+    dkey: Tensor,
+    dvalue: Tensor,
+    delta: Tensor,
+) -> None:
+    threads = torch.get_num_threads()
+    # The fewest parts of a key head's work that deal out evenly.
+    parts = min(threads // math.gcd(threads, key.shape[1]), MAX_PARTS)
+    dkey_PSHD, dvalue_PSHD = lse.new_zeros(2, parts, *key.shape)
+    query, key, value, dout = map(_whole_heads, (query, key, value, dout))
+    _C.tree_attention_backward(
+        query, key, value, options, out, lse, dout, dquery, dkey_PSHD, dvalue_PSHD, delta, threads
+    )
+    dkey.copy_(dkey_PSHD.sum(0))
+    dvalue.copy_(dvalue_PSHD.sum(0))
+
+
+def _whole_heads(x: Tensor) -> Tensor:
+    return x if x.stride(2) == 1 else x.contiguous()
