@@ -16,6 +16,7 @@ from opera_kernels.scoring import models
 from opera_kernels.scoring.attention import PassAttention
 from opera_kernels.scoring.branches import Ids, to_device
 from opera_kernels.scoring.distributed import is_fsdp_unit
+from opera_kernels.scoring.layers import faster_layers
 from opera_kernels.scoring.switch import Change, changed, scoring_changes
 
 _IMPLEMENTATION = "opera_tree"
@@ -62,8 +63,9 @@ class Adapter:
             fused.append(self._from_hidden(hidden_1ND[0], targets_N))
             return fused[0].T[None].clone()
 
+        layers = faster_layers(self.modules, self.device.type)
         logits_1NV = self._forward(
-            [(self.config, "_attn_implementation_internal", _IMPLEMENTATION)],
+            [(self.config, "_attn_implementation_internal", _IMPLEMENTATION), *layers],
             [(self.head, "forward", head)] if self.fuses_head else [],
             input_ids=ids_1T,
             # With no mask, transformers would read the positions back from the device to look for packing.
@@ -105,19 +107,16 @@ class Adapter:
             return self.model(**inputs, use_cache=False, return_dict=True).logits
 
     def _from_hidden(self, hidden_ND: Tensor, targets_N: Tensor) -> Tensor:
-        inputs = hidden_ND, self.head.weight, targets_N.to(hidden_ND.device)
+        op: Any = linear_logprobs_and_entropy if self.entropy else linear_logprobs
         options = {"bias": self.head.bias, "temperature": self.temperature, **models.head_options(self.config)}
-        values = (
-            linear_logprobs_and_entropy(*inputs, **options) if self.entropy else [linear_logprobs(*inputs, **options)]
-        )
-        return torch.stack(values).to(self.device)
+        return self._stacked(op(hidden_ND, self.head.weight, targets_N.to(hidden_ND.device), **options))
 
     def _from_logits(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
-        inputs, options = (logits_NV, targets_N.to(logits_NV.device)), {"temperature": self.temperature}
-        values = (
-            token_logprobs_and_entropy(*inputs, **options) if self.entropy else [token_logprobs(*inputs, **options)]
-        )
-        return torch.stack(values).to(self.device)
+        op: Any = token_logprobs_and_entropy if self.entropy else token_logprobs
+        return self._stacked(op(logits_NV, targets_N.to(logits_NV.device), temperature=self.temperature))
+
+    def _stacked(self, values: Any) -> Tensor:
+        return (torch.stack(values) if self.entropy else values[None]).to(self.device)
 
 
 class _Mask(NamedTuple):
@@ -141,7 +140,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     # Under autocast, the rotary embedding leaves queries and keys wider than the values.
     inputs = (x[0].transpose(0, 1).to(value_1HTD.dtype) for x in (query_1HTD, key_1HTD, value_1HTD))
-    options = {"window": attention_mask.window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
+    options: dict[str, Any] = {"window": attention_mask.window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     return pass_attention(module.layer_idx, *inputs, **options)[None], None
 
 

@@ -99,7 +99,7 @@ def _fingerprint(model: nn.Module) -> tuple[Any, ...]:
     values = torch.cat(samples).float().cpu().numpy().tobytes() if samples else b""
     # PEFT changes what a layer computes by choosing, scaling or disabling its adapters.
     adapters = [
-        (module.disable_adapters, tuple(module.active_adapters), str(vars(module).get("scaling")))
+        (module.disable_adapters, str(module.active_adapters), str(vars(module).get("scaling")))
         for module in model.modules()
         if "_disable_adapters" in vars(module)
     ]

@@ -66,7 +66,7 @@ class Reader:
             return np.concatenate([as_ids([], "steps"), *parts]), np.cumsum([0, *map(len, parts)])
         if len(texts) != len(steps):
             raise TypeError("expected the steps to be all strings or all ids, got a mixture")
-        ids, ends = encode_continuation(self._tokenizer("step 0"), "".join(texts))
+        ids, _, ends = encode_continuation(self._tokenizer("step 0"), "".join(texts))
         return ids, np.searchsorted(ends, np.cumsum([0, *map(len, texts)]), side="right")
 
     def _batch(self, batch: Batch, kind: str, read: Callable[[Item, str], Ids]) -> list[Ids]:

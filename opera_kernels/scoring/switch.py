@@ -18,17 +18,17 @@ Change = tuple[Any, str, Any]
 
 @contextlib.contextmanager
 def changed(changes: list[Change]) -> Iterator[None]:
-    before = [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in changes]
+    before = [(owner, name, owner.__dict__.get(name, _ABSENT)) for owner, name, _ in changes]
     try:
         for owner, name, value in changes:
-            vars(owner)[name] = value
+            owner.__dict__[name] = value
         yield
     finally:
         for owner, name, value in before:
             if value is _ABSENT:
-                vars(owner).pop(name, None)
+                owner.__dict__.pop(name, None)
             else:
-                vars(owner)[name] = value
+                owner.__dict__[name] = value
 
 
 def scoring_changes(modules: list[nn.Module], changes: list[Change]) -> list[Change]:

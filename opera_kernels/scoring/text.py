@@ -14,9 +14,11 @@ _CONTINUING: weakref.WeakKeyDictionary[Any, tuple[int, Any]] = weakref.WeakKeyDi
 
 
 class Encoded(NamedTuple):
+    """Token i covers `text[starts[i] : ends[i]]`. Each piece of a split character covers all of it."""
+
     ids: Ids
+    starts: Ids
     ends: Ids
-    """For each token, the offset of the first character after it."""
 
 
 def encode_context(tokenizer: Any, text: str) -> Ids:
@@ -33,18 +35,22 @@ def encode_continuation(tokenizer: Any, text: str) -> Encoded:
     if not getattr(tokenizer, "is_fast", False):
         raise TypeError(f"expected a fast tokenizer, which knows its tokens' offsets, got {type(tokenizer).__name__}")
     encoding = _continuing(tokenizer)(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ends = np.array([end for _, end in encoding["offset_mapping"]], dtype=np.int64)
-    return Encoded(np.array(encoding["input_ids"], dtype=np.int64), np.maximum.accumulate(ends))
+    starts, ends = np.maximum.accumulate(np.array(encoding["offset_mapping"], dtype=np.int64).reshape(-1, 2)).T
+    return Encoded(np.array(encoding["input_ids"], dtype=np.int64), starts, ends)
 
 
 def _continuing(tokenizer: Any) -> Any:
+    """The tokenizer, or a copy of it that neither adds a leading space nor trims spaces from offsets."""
     backend = tokenizer.backend_tokenizer
-    stages = [json.loads(stage.__getstate__()) for stage in (backend.normalizer, backend.pre_tokenizer) if stage]
-    if _without_prefix(stages) == stages:
+    stages = [
+        json.loads(stage.__getstate__()) for stage in (backend.normalizer, backend.pre_tokenizer) if stage is not None
+    ]
+    trims = backend.post_processor is not None and b'"trim_offsets":true' in backend.post_processor.__getstate__()
+    if _without_prefix(stages) == stages and not trims:
         return tokenizer
     size, continuing = _CONTINUING.get(tokenizer, (0, None))
     if size != len(tokenizer):
-        settings = json.loads(backend.to_str())
+        settings = json.loads(backend.to_str()) | {"post_processor": None}
         for stage in ("normalizer", "pre_tokenizer"):
             settings[stage] = _without_prefix(settings[stage])
         continuing = copy.copy(tokenizer)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 import opera_kernels as ok
@@ -114,12 +114,20 @@ def test_a_continuation_gets_no_added_space(space, stage, value):
     core = Tokenizer(models.BPE({space: 0, "a": 1, "b": 2}, []))
     setattr(core, stage, value)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
-    ids, ends = encode_continuation(tokenizer, "a b")
+    ids, _, ends = encode_continuation(tokenizer, "a b")
     assert (ids.tolist(), ends.tolist()) == ([1, 0, 2], [1, 2, 3])
     assert encode_continuation(tokenizer, " a").ids.tolist() == [0, 1]
     assert tokenizer.encode("a") == [0, 1]
     tokenizer.add_tokens(["<think>"])
     assert encode_continuation(tokenizer, "<think>a").ids.tolist() == [3, 1]
+
+
+def test_offsets_keep_their_spaces():
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    _, starts, ends = encode_continuation(tokenizer, "add the é")
+    assert list(zip(starts, ends, strict=True))[-4:] == [(3, 7), (7, 8), (8, 9), (8, 9)]
+    assert [len(array) for array in encode_continuation(tokenizer, "")] == [0, 0, 0]
 
 
 def test_steps_as_ids(model):

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import opera_kernels as ok
-from opera_kernels.scoring import TREE_MODEL_TYPES, max_positions
+from opera_kernels.eager import onednn
+from opera_kernels.scoring import TREE_MODEL_TYPES, adapter, layers, max_positions
 from tests.scoring.compare import PAIRS, TRUNK, assert_matches_plain, assert_same_values, ours, plain
 from tests.tiny import plain_logprobs, tiny_model
 
@@ -55,13 +56,34 @@ def assert_cache_matches_plain(model):
     assert_same_values(cache.score([5, 6, 7], reduction="none"), plain_logprobs(model, TRUNK, [5, 6, 7]))
 
 
-@pytest.mark.parametrize("model_type", sorted(TREE_MODEL_TYPES))
-def test_verified_model_matches_its_eager_forward(model_type, device):
-    model = tiny_model(model_type, **FEATURES.get(model_type, {})).to(device)
+def featured_model(model_type):
+    model = tiny_model(model_type, **FEATURES.get(model_type, {}))
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if name.endswith("bias") or "norm" in name:  # These start as constants, which would hide a missing term.
             parameter.data.add_(torch.randn_like(parameter), alpha=0.2)
+    return model
+
+
+@pytest.mark.parametrize("model_type", sorted(TREE_MODEL_TYPES))
+def test_verified_model_matches_its_eager_forward(model_type, device):
+    model = featured_model(model_type).to(device)
+    assert_matches_plain(model)
+    assert_cache_matches_plain(model)
+
+
+@pytest.mark.parametrize("model_type", sorted(TREE_MODEL_TYPES))
+def test_the_layers_used_on_a_gpu_match_the_models_own(model_type, monkeypatch):
+    monkeypatch.setattr(adapter, "faster_layers", lambda modules, _: layers.faster_layers(modules, "cuda"))
+    assert_matches_plain(featured_model(model_type))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.parametrize("model_type", ["llama", "phi", "qwen2_moe"])
+def test_linear_layers_on_onednn_match_the_models_own(model_type, monkeypatch):
+    monkeypatch.setattr(onednn, "beats_blas", lambda: True)
+    model = featured_model(model_type)
+    model.model.layers[0].self_attn.q_proj.requires_grad_(False)
     assert_matches_plain(model)
     assert_cache_matches_plain(model)
 

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+INSTALLED := .venv/installed
+
+.PHONY: setup demo test test-gpu lint bench
+
+setup: $(INSTALLED)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Installing compiles csrc/, so a change there installs again.
+$(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f) | $(BIN)/python
+	$(BIN)/pip show --quiet torch 2>/dev/null || $(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --editable '.[dev,train,trl]'
+	touch $@
+
+demo: setup
+	$(BIN)/opera-kernels score examples/traces.jsonl --model $(MODEL)
+
+# Triton runs in its interpreter here, and compiles for GPUs ahead of time.
+test: setup
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-gpu: setup
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
+	$(BIN)/pytest tests/ops tests/scoring
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/pytest bench

@@ -1,0 +1,38 @@
+"""Faster forwards for a verified model's own layers, in force only while we score."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opera_kernels.eager import onednn
+from opera_kernels.scoring.switch import Change
+
+
+def faster_layers(modules: list[nn.Module], device_type: str) -> list[Change]:
+    # A module with a `forward` of its own has been patched already, by accelerate or Liger for instance.
+    forwards = ((module, _faster_forward(module, device_type)) for module in modules if "forward" not in vars(module))
+    return [(module, "forward", functools.partial(forward, module)) for module, forward in forwards if forward]
+
+
+def _faster_forward(module: nn.Module, device_type: str) -> Callable[[Any, Tensor], Tensor] | None:
+    kind = type(module)
+    if device_type == "cpu":
+        return _linear if kind is nn.Linear and onednn.beats_blas() else None
+    # Gemma's norm, which scales by 1 + weight, calls its epsilon by another name.
+    stock = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("RMSNorm")
+    return _rms_norm if stock and hasattr(module, "variance_epsilon") else None
+
+
+def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
+    linear = onednn.linear if onednn.accepts(inputs, module.weight) else nn.functional.linear
+    return linear(inputs, module.weight, module.bias)
+
+
+def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
+    """One kernel on a GPU, where the model's own code takes eight and moves nine times the bytes in bf16."""
+    if inputs.dtype != module.weight.dtype or torch.is_autocast_enabled(inputs.device.type):
+        return type(module).forward(module, inputs)
+    return nn.functional.rms_norm(inputs, module.weight.shape, module.weight, module.variance_epsilon)
