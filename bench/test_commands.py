@@ -18,8 +18,9 @@ from bench.cases import Case, Peer, compare, ours
 from bench.measure import peak_resident_bytes
 from bench.models import saved, small_tokenizer
 from bench.traces import SIZES, synthetic, write
+from opera_cli.writers import write_rows
 
-TRAIN = "--model {model} --data {rows} --out {out}/run --max-new-tokens 16"
+TRAIN = "--model {model} --data {rows} --out {out}/run --max-new-tokens 24 --prefill --reasoning-budget 8"
 # The arguments of `python -m`, a file that the command must write, and something that this file must hold.
 COMMANDS = {
     "help": ("opera_cli --help", "stdout", b"explain"),
@@ -34,7 +35,7 @@ COMMANDS = {
     "train_eval": (f"opera_trainer eval {TRAIN} --eval-samples 2", "run/eval.jsonl", b"perplexity"),
     "train_plot": ("opera_trainer plot {out}/old --out {out}/plot.png", "plot.png", b"PNG"),
 }
-OLD_RUN = "".join(json.dumps({"step": step, "loss": 1 / step, "reward": step}) + "\n" for step in range(1, 101))
+OLD_RUN = [{"step": step, "loss": 1 / step, "reward": step, "reasoning_tokens": 200 - step} for step in range(1, 101)]
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def launch(case, device, benchmark, pytestconfig, monkeypatch, tmp_path, tmp_pat
     def launch(arguments):
         out = Path(mkdtemp(dir=tmp_path))
         (out / "old").mkdir()
-        (out / "old/metrics.jsonl").write_text(OLD_RUN)
+        write_rows(out / "old/metrics.jsonl", lambda: OLD_RUN)
         words = [word.format(out=out, **paths) for word in shlex.split(arguments)]
         with (out / "stdout").open("w") as stdout:
             if pytestconfig.option.smoke and "--help" not in words:

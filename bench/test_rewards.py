@@ -31,9 +31,8 @@ def our_likelihood(model, tokenizer, rows, reward):
 def our_adapter(model, tokenizer, rows, reward):
     from opera_kernels.integrations.trl import reward_function
 
-    values = reward_function(model, tokenizer, reward=reward, num_generations=len(rows))(
+    values = reward_function(model, tokenizer, reward=reward)(
         prompts=[[{"role": "user", "content": row.prompt}] for row in rows],
-        completions=[[{"role": "assistant", "content": row.completion}] for row in rows],
         completion_ids=tokenizer([row.completion for row in rows], add_special_tokens=False).input_ids,
         reference=[row.reference for row in rows],
     )

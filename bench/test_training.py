@@ -47,9 +47,10 @@ def our_trainer(folder, rows, case, out):
 
 def trl_trainer(folder, rows, case, out):
     from datasets import Dataset
-    from opera_kernels.integrations.trl import reward_function
     from transformers import AutoModelForCausalLM
     from trl import GRPOConfig, GRPOTrainer
+
+    from opera_kernels.integrations.trl import reward_function
 
     config = GRPOConfig(
         output_dir=str(out),

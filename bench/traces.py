@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.peers.layout import Row, Trace, lay_out
+from bench.peers.layout import KEYWORD, Row, Trace, lay_out
 from opera_cli.rows import read_rows
 from opera_cli.writers import write_rows
 
@@ -49,7 +49,7 @@ def synthetic(tokenizer: Any, sizes: Sizes, *, groups: int = 1, members: int = 1
     rng = np.random.default_rng(0)
     pieces = (tokenizer.decode([token]) for token in range(len(tokenizer)))
     words = [word for word in pieces if word[0] == " " and word[1:].isalpha() and len(tokenizer.tokenize(word)) == 1]
-    words = [word for word in words if word.strip().lower() not in ("wait", "but", "hmm", "however", "let")]
+    words = [word for word in words if not KEYWORD.search(word) and word != " let"]
 
     def text(tokens: int) -> str:
         return "".join(rng.choice(words, tokens))

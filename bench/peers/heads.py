@@ -33,7 +33,7 @@ def trl_from_logits(logits_NV: Tensor, targets_N: Tensor, entropy: bool = False)
 
     if not logits_NV.is_cuda:
         # Without its Triton kernel, TRL loops over the first axis. Blocks that fit the cache suit it best.
-        rows = next(rows for rows in (16, 8, 4, 2, 1) if len(targets_N) % rows == 0)
+        rows = next(rows for rows in (32, 16, 8, 4, 2, 1) if len(targets_N) % rows == 0)
         logits_NV, targets_N = logits_NV.unflatten(0, (-1, rows)), targets_N.unflatten(0, (-1, rows))
     if entropy:
         return tuple(x.flatten() for x in utils.selective_log_softmax_and_entropy(logits_NV, targets_N))
@@ -56,7 +56,7 @@ def trl(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool =
     from trl.kernels import ChunkedLogProbFunction
 
     # Columns a tile: TRL's own choice on a GPU. On a CPU a narrow tile stays in the cache, and is faster.
-    columns = 32_768 if hidden_ND.is_cuda else 1024
+    columns = 32_768 if hidden_ND.is_cuda else 512
     wanted = ("log_probs", "entropy")[: 1 + entropy]
     outputs = ChunkedLogProbFunction.apply(hidden_ND, weight_VD, None, targets_N, 1.0, columns, None, 1.0, wanted)
     return outputs[: 1 + entropy]
@@ -64,7 +64,7 @@ def trl(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool =
 
 def torch_chunked(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool = False) -> Result:
     # Its automatic choice saves the most memory, with chunks too small for a fast product.
-    rows = 2048 if hidden_ND.is_cuda else 128
+    rows = 2048 if hidden_ND.is_cuda else 512
     options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
     return (-F.linear_cross_entropy(hidden_ND, weight_VD, targets_N, reduction="none", options=options),)
 

@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 _STEP = re.compile(r"\S.*?(?=\n\s*\n|\Z)", re.DOTALL)
-_KEYWORD = re.compile(
-    r"(?<![a-z])(wait|but|hmm+|however|let me think)(?![a-z])|但|不过|然而|嗯|等等|等一下|让我想想", re.IGNORECASE
+KEYWORD = re.compile(
+    r"(?<![a-z])(wait|but|hm+|however|let me think)(?![a-z])|但|不过|然而|嗯|等等|等一下|让我想想", re.IGNORECASE
 )
 
 
@@ -60,4 +60,4 @@ def lay_out(tokenizer: Any, row: Row) -> Trace:
     steps = list(_STEP.finditer(row.completion, 0 if opening < 0 else opening + len("<think>"), close))
     cuts = [len(prompt) + bisect.bisect_right(ends, char) for char in (*(step.start() for step in steps), close)]
     answered = completion.input_ids[: bisect.bisect_left(starts, len(row.completion.rstrip()))]
-    return Trace(prompt + answered, cuts, [j for j, step in enumerate(steps) if _KEYWORD.search(step[0])], reference)
+    return Trace(prompt + answered, cuts, [j for j, step in enumerate(steps) if KEYWORD.search(step[0])], reference)
