@@ -60,7 +60,9 @@ class Records:
         except UserError:
             raise
         except json.JSONDecodeError as error:
-            raise UserError(f"{self.where}: broken JSON ({error.msg.removesuffix(' at')})") from error
+            near = error.doc[error.pos : error.pos + 24].partition("\n")[0]
+            place = repr(near) if near.strip() else "the end of the line"
+            raise UserError(f"{self.where}: broken JSON ({error.msg.removesuffix(' at')} at {place})") from error
         except csv.Error as error:
             raise UserError(f"{self.where}: broken CSV ({error}); check the row's quotation marks") from error
         except (ValueError, OverflowError, RecursionError, EOFError, zlib.error, OSError) as error:
@@ -69,17 +71,12 @@ class Records:
             raise UserError(f"{self.where}: {error}") from error
 
     def _parquet(self) -> Iterator[dict[str, Any]]:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        from opera_cli.parquet import read_parquet  # pyarrow is slow to import.
 
         with self.path.open("rb") as file:
-            # Unbuffered, a whole row group would be read at once, and that may be the whole file.
-            table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            _refuse_repeats(table.schema_arrow.names)
-            for batch in table.iter_batches(batch_size=64, use_threads=False):
-                # By way of text, a float32 0.1 stays 0.1 and does not become 0.10000000149.
-                columns = [c.cast(pa.string()).cast(pa.float64()) if c.type == pa.float32() else c for c in batch]
-                yield from pa.record_batch(columns, names=batch.schema.names).to_pylist()
+            for names, records in read_parquet(file):
+                _refuse_repeats(names)
+                yield from records
 
     def _text(self) -> Iterator[Any]:
         if str(self.path) == "-":

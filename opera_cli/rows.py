@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from opera_cli.readers import MAX_ROW_SIZE, TABLES, TOO_LARGE, Records, format_of, plain_name
 from opera_cli.terminal import UserError
@@ -179,8 +180,8 @@ def _row(records: Records, record: dict[str, Any], found: dict[str, Any]) -> Row
         prompt=_text_or_messages("prompt", found["prompt"]),
         completion=_completion(found["completion"]),
         reference=reference,
-        group=group and group.strip(),
-        task_type=task_type and task_type.strip().casefold(),
+        group=group and normalize("NFC", group).strip(),
+        task_type=task_type and normalize("NFKC", task_type).strip().rstrip(".").casefold(),
     )
     if row.size > MAX_ROW_SIZE:
         raise ValueError(TOO_LARGE)

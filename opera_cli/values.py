@@ -5,8 +5,12 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
+
+# A table needs its columns before its first row, so a writer may ask for the rows more than once.
+Rows = Callable[[], Iterable[dict[str, Any]]]
 
 # Apostrophes in front count too, so that `unguard` undoes `guard` exactly.
 _FORMULA = re.compile(r"'*(?:\s*[=+\-@＝＋－＠]|[\t\r])")

@@ -5,22 +5,16 @@ import os
 import shutil
 import sys
 import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from opera_cli.readers import format_of, open_text
 from opera_cli.terminal import UserError
-from opera_cli.values import guard, to_json, to_text
+from opera_cli.values import Rows, guard, to_json, to_text
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-ROW_GROUP = 256  # rows that are held at once on the way to Parquet
-
-# Tables need their columns before their first row, so the rows are gone through more than once.
-Rows = Callable[[], Iterable[dict[str, Any]]]
 
 
 def check_format(path: Path) -> None:
@@ -77,7 +71,9 @@ def write_rows(path: Path | None, rows: Rows, *, scratch: Path | None = None) ->
     check_format(path)
     with atomic_path(path, scratch=scratch) as draft:
         if (kind := format_of(path)) == ".parquet":
-            _write_parquet(draft, rows)
+            from opera_cli.parquet import write_parquet  # pyarrow is slow to import.
+
+            write_parquet(draft, rows)
             return
         with open_text(draft, "wt", encoding="utf-8", errors="backslashreplace") as file:
             if kind in (".csv", ".tsv"):
@@ -95,59 +91,3 @@ def _write_table(file: IO[str], rows: Rows, separator: str) -> None:
     writer = csv.writer(file, delimiter=separator, lineterminator="\n", quoting=csv.QUOTE_ALL)
     writer.writerow(map(guard, names))
     writer.writerows([guard(to_text(row.get(name))) for name in names] for row in rows())
-
-
-def _write_parquet(path: Path, rows: Rows) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    types = _column_types(rows)
-    schema = pa.schema([(_storable(name), pa.string() if kind is None else kind) for name, kind in types.items()])
-    with pq.ParquetWriter(path, schema) as writer:
-        for chunk in _chunks(rows):
-            columns = [
-                [_storable(row.get(name)) if kind is None else row.get(name) for row in chunk]
-                for name, kind in types.items()
-            ]
-            writer.write_table(pa.table(columns, schema=schema))
-
-
-def _column_types(rows: Rows) -> dict[str, Any]:
-    """Each column's Arrow type, or None where no one type holds all of its values and it must be text."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    misfit = (pa.ArrowException, ValueError, TypeError, OverflowError)
-    types: dict[str, Any] = defaultdict(pa.null)
-    for name, values in _columns(rows):
-        if types[name] is not None:
-            try:
-                # Value by value, since Arrow would take [0.5, True] for floats.
-                schemas = [pa.schema([("", kind)]) for kind in {types[name], *(pa.infer_type([v]) for v in values)}]
-                types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
-            except misfit:
-                types[name] = None
-    # A trial finds the rest: empty objects, huge integers, lone surrogates.
-    for name, values in _columns(rows):
-        if types[name] is not None:
-            try:
-                pq.write_table(pa.table({"trial": pa.array(values, types[name])}), pa.MockOutputStream())
-            except misfit:
-                types[name] = None
-    return types
-
-
-def _chunks(rows: Rows) -> Iterator[list[dict[str, Any]]]:
-    remaining = iter(rows())
-    while chunk := list(islice(remaining, ROW_GROUP)):
-        yield chunk
-
-
-def _columns(rows: Rows) -> Iterator[tuple[str, list[Any]]]:
-    for chunk in _chunks(rows):
-        for name in {name: None for row in chunk for name in row}:
-            yield name, [row.get(name) for row in chunk]
-
-
-def _storable(value: Any) -> str | None:
-    return None if value is None else to_text(value).encode(errors="backslashreplace").decode()
