@@ -1,6 +1,6 @@
 """Log-probabilities of references under a Hugging Face model, with each shared prefix computed once."""
 
-from opera_kernels.scoring.branches import EMPTY, Branch, BranchScores, Ids
+from opera_kernels.scoring.branches import EMPTY, Branch, BranchScores, Ids, check_vocabulary
 from opera_kernels.scoring.budget import default_max_tokens
 from opera_kernels.scoring.cache import PrefixCache
 from opera_kernels.scoring.distributed import is_sharded
@@ -20,6 +20,7 @@ __all__ = [
     "PrefixCache",
     "Progress",
     "as_ids",
+    "check_vocabulary",
     "default_max_tokens",
     "encode_context",
     "encode_continuation",
