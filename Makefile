@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-gpu lint bench
+.PHONY: setup demo test test-gpu lint bench bench-smoke
 
 setup: $(INSTALLED)
 
@@ -34,3 +34,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/pytest bench
+
+# Every benchmark once at a toy size, to see that it runs and that its outputs are right.
+bench-smoke: setup
+	$(BIN)/pytest bench --smoke --quiet
