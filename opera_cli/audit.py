@@ -12,7 +12,7 @@ from opera_cli.terminal import figure, meter, print_table, results, tally
 from opera_cli.writers import atomic_path, check_output
 
 if TYPE_CHECKING:
-    from opera_kernels.rewards import Audit, Share
+    from opera_kernels.rewards import Audit, Probe, Share
 
 
 def audit_file(settings: Settings, out: Path | None, max_groups: int | None) -> None:
@@ -27,7 +27,7 @@ def audit_file(settings: Settings, out: Path | None, max_groups: int | None) -> 
         [everything] = spool.batches(math.inf, max_groups)  # The audit moves reasoning from one group to another.
         with meter("Auditing", 1) as show:
             audit = scorer.apply(rewards.audit, spool.load(everything), show)
-    _print(audit)
+    _print(audit, "advantage" if scorer.reward.has_advantage else "reward")
     if out is not None:
         report = {"model": settings.model, "options": asdict(scorer.reward), **asdict(audit)}
         standard = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN or infinity.
@@ -35,12 +35,20 @@ def audit_file(settings: Settings, out: Path | None, max_groups: int | None) -> 
             draft.write_text(json.dumps(standard, indent=2) + "\n", encoding="ascii")
 
 
-def _print(audit: "Audit") -> None:
+def _print(audit: "Audit", signal: str) -> None:
     results.print(f"The {audit.reward} reward on {audit.samples:,} row(s): {tally(audit.statuses)}\n")
     print_table(
         "What a trace earns with a part replaced",
-        ("Replacement", "Its reward", "Real trace", "Beats the real trace"),
+        ("Replacement", f"Its {signal}", "Real trace", "Beats the real trace"),
         [(probe.description, probe.reward, probe.real_reward, _share(probe.wins)) for probe in audit.probes],
+    )
+    print_table(
+        "The reward's parts, with the real traces' in brackets",
+        ("Part", *(probe.name.replace("_", " ").capitalize() for probe in audit.probes)),
+        [
+            (part, *(_beside_real(probe, part) for probe in audit.probes))
+            for part in {part: None for probe in audit.probes for part in probe.parts}
+        ],
     )
     print_table(
         "Noise and bias",
@@ -54,10 +62,14 @@ def _print(audit: "Audit") -> None:
         ],
     )
     if audit.min_gain is None:
-        results.print("No step was scored, so there is no noise for min_gain to clear.")
+        results.print("No min_gain to suggest: it applies to OPERA's keyword steps, and none was scored.")
     else:
         results.print(f"To clear the measured noise: --option min_gain={figure(audit.min_gain)}")
 
 
 def _share(share: "Share") -> str | None:
     return f"{share.share:.0%} ({share.count:,} of {share.total:,})" if share.total else None
+
+
+def _beside_real(probe: "Probe", part: str) -> str | None:
+    return f"{figure(probe.parts[part])} ({figure(probe.real_parts.get(part))})" if part in probe.parts else None

@@ -17,8 +17,7 @@ def show_backends() -> None:
     rows = [(choice.op, choice.device, choice.backend, choice.reason) for choice in choices]
     print_table("Backends in use", ("Op", "Device", "Backend", "Why"), rows)
     unavailable = {(name, choice.device, why): None for choice in choices for name, why in choice.unavailable.items()}
-    if unavailable:
-        print_table("Not available", ("Backend", "Device", "Why"), unavailable)
+    print_table("Not available", ("Backend", "Device", "Why"), unavailable)
 
 
 def check_backends() -> bool:

@@ -89,7 +89,7 @@ def _loading(name: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if "trust_remote_code" in str(error):
             cause = "it needs its own code, which runs only with --trust-remote-code"
-        elif not Path(name).is_dir():
+        elif isinstance(error, OSError) and not Path(name).is_dir():
             cause = f"no folder has that name, and the Hugging Face Hub gave: {cause}"
         raise UserError(f"cannot load the model {name!r}: {cause}") from error
     finally:

@@ -43,13 +43,14 @@ def say(message: str, style: str | None = None) -> None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A result, and so on standard output."""
+    """On standard output, unless it has no rows."""
     table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
         table.add_row(*map(figure, row))
-    results.print(table)
+    if table.row_count:
+        results.print(table)
 
 
 def figure(value: object) -> str:
