@@ -1,5 +1,7 @@
 #include "token_logprobs.h"
 
+#include "row_checks.h"
+
 namespace opera {
 namespace {
 
@@ -16,10 +18,6 @@ Rows<T> checked_rows(const Tensor& logits, const Tensor& target, float scale, in
   return {static_cast<const T*>(logits.data), ids, count, shape[1], shape[2], stride[0], stride[1], ignore_index, scale};
 }
 
-float* floats(const char* name, const Tensor& tensor, const Shape& shape, const Tensor& logits) {
-  return tensor.expect<float>(name, "torch.float32", shape, logits.device);
-}
-
 [[maybe_unused]] int cuda_index(const Tensor& tensor) { return std::stoi(tensor.device.substr(sizeof "cuda")); }
 
 }  // namespace
@@ -30,8 +28,7 @@ void token_logprobs_forward(const Tensor& logits, const Tensor& target, float sc
   with_float_type(logits.dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto rows = checked_rows<T>(logits, target, scale, ignore_index);
-    const Scores scores{floats("logp", logp, {rows.count}, logits), floats("entropy", entropy, {rows.count}, logits),
-                        floats("normaliser", normaliser, {rows.count, 2}, logits), with_entropy};
+    const Scores scores = checked_scores(rows.count, logits.device, logp, entropy, normaliser, with_entropy);
 #ifdef OPERA_CUDA
     if (logits.device != "cpu") return CudaRows<T>::forward(rows, scores, cuda_index(logits), stream);
 #endif
@@ -43,14 +40,10 @@ void token_logprobs_backward(const Tensor& logits, const Tensor& target, float s
                              const Tensor& dlogp, const std::optional<Tensor>& dentropy,
                              const std::optional<Tensor>& entropy, const Tensor& normaliser, const Tensor& dlogits,
                              int threads, [[maybe_unused]] uintptr_t stream) {
-  require(dentropy.has_value() == entropy.has_value(), "expected both of dentropy and entropy or neither, got one");
   with_float_type(logits.dtype, [&](auto zero) {
     using T = decltype(zero);
     const auto rows = checked_rows<T>(logits, target, scale, ignore_index);
-    const Upstream upstream{floats("dlogp", dlogp, {rows.count}, logits),
-                            dentropy ? floats("dentropy", *dentropy, {rows.count}, logits) : nullptr,
-                            entropy ? floats("entropy", *entropy, {rows.count}, logits) : nullptr,
-                            floats("normaliser", normaliser, {rows.count, 2}, logits)};
+    const Upstream upstream = checked_upstream(rows.count, logits.device, dlogp, dentropy, entropy, normaliser);
     T* out = dlogits.expect<T>("dlogits", logits.dtype, {rows.count, rows.vocab}, logits.device);
 #ifdef OPERA_CUDA
     if (logits.device != "cpu") return CudaRows<T>::backward(rows, upstream, out, cuda_index(logits), stream);

@@ -8,14 +8,21 @@ A slab is scored as if it were the whole vocabulary, and slabs are merged by the
 The backward pass recomputes each slab. Products accumulate in float32, and each gradient is rounded once.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from opera_kernels.eager import onednn
 from opera_kernels.eager.rows import Scores, Upstream
+
+# A slab's rows, and its fewest and most columns. A CPU's should stay in the last cache. An accelerator's must give each
+# launch enough work, and cover the cost of reading and writing the hidden states' gradient once a slab.
+_CPU_SLAB = (1152, 512, 2048)
+_ACCELERATOR_SLAB = (16384, 1024, 8192)
 
 
 class Head(NamedTuple):
@@ -29,6 +36,15 @@ class Head(NamedTuple):
     def slab(self, columns: slice) -> "Head":
         bias_C = None if self.bias_V is None else self.bias_V[columns]
         return Head(_operand(self.weight_VH[columns]), bias_C, self.scale, self.cap)
+
+    def contiguous(self) -> "Head":
+        bias_V = None if self.bias_V is None else self.bias_V.contiguous()
+        return Head(self.weight_VH.contiguous(), bias_V, self.scale, self.cap)
+
+    @property
+    def squash(self) -> float | None:
+        """The factor on x inside the tanh."""
+        return None if self.cap is None else self.scale / self.cap
 
     @property
     def outer_scale(self) -> float:
@@ -44,26 +60,24 @@ class Gradients(NamedTuple):
     bias_V: Tensor | None
 
 
-# (upstream, hidden_RH, slab of the head, target_R, ignore_index, dx_RC) fills dx_RC, the gradient of x.
-SlabGradient = Callable[[Upstream, Tensor, Head, Tensor, int, Tensor], None]
+# (upstream, hidden_RH, slab of the head, target_R, ignore_index) -> the gradient of x [R, C], in hidden_RH's dtype
+SlabGradient = Callable[[Upstream, Tensor, Head, Tensor, int], Tensor]
 
 
 def forward(
     row_kernel: ModuleType, hidden_NH: Tensor, head: Head, target_N: Tensor, ignore_index: int, entropy: bool
 ) -> Scores:
     height, width = slab_shape(hidden_NH, head.weight_VH)
-    buffer = hidden_NH.new_empty(height * width, dtype=torch.float32)
     blocks = []
-    for rows in _slices(len(hidden_NH), height):
+    for rows in slices(len(hidden_NH), height):
         hidden_RH, target_R = _operand(hidden_NH[rows]), target_N[rows]
         parts = []
-        for columns in _slices(len(head.weight_VH), width):
-            x_RC = _view(buffer, rows, columns)
-            _project(hidden_RH, head.slab(columns), x_RC)
-            first = columns.start
+        for columns in slices(len(head.weight_VH), width):
+            x_RC, first = _project(hidden_RH, head.slab(columns)), columns.start
             parts.append(
                 row_kernel.forward(x_RC[None], target_R - first, head.outer_scale, ignore_index - first, entropy)
             )
+            del x_RC  # or two slabs would exist at once
         blocks.append(_merge(parts, target_R // width, target_R == ignore_index, head.outer_scale, entropy))
     return Scores(*map(torch.cat, zip(*blocks, strict=True)))
 
@@ -79,59 +93,57 @@ def backward(
 ) -> None:
     height, width = slab_shape(hidden_NH, head.weight_VH)
     hidden_NH = _operand(hidden_NH)
-    buffer = hidden_NH.new_empty(height * width)
-    dhidden_NH = _accumulator(gradients.hidden_NH, slice(None))
-    for columns in _slices(len(head.weight_VH), width):
-        slab, first = head.slab(columns), columns.start
-        dweight_CH, dbias_C = _accumulator(gradients.weight_VH, columns), _accumulator(gradients.bias_V, columns)
-        for rows in _slices(len(hidden_NH), height):
-            dx_RC = _view(buffer, rows, columns)
-            slab_gradient(
-                upstream.take(rows), hidden_NH[rows], slab, target_N[rows] - first, ignore_index - first, dx_RC
-            )
-            if dhidden_NH is not None:
-                _product(dx_RC, slab.weight_VH, dhidden_NH[rows], add=first > 0)
-            if dweight_CH is not None:
-                _product(dx_RC.T, hidden_NH[rows], dweight_CH, add=rows.start > 0)
-            if dbias_C is not None:
-                dbias_C.copy_(dx_RC.sum(0, dtype=torch.float32) + (dbias_C if rows.start else 0))
-        _round_into(gradients.weight_VH, columns, dweight_CH)
-        _round_into(gradients.bias_V, columns, dbias_C)
-    _round_into(gradients.hidden_NH, slice(None), dhidden_NH)
+    # A product that sums over all the rows at once can round its own result.
+    weight_dtype = hidden_NH.dtype if len(hidden_NH) <= height else torch.float32
+    with _summing(gradients.hidden_NH, slice(None), torch.float32) as dhidden_NH:
+        for columns in slices(len(head.weight_VH), width):
+            slab, first = head.slab(columns), columns.start
+            with (
+                _summing(gradients.weight_VH, columns, weight_dtype) as dweight_CH,
+                _summing(gradients.bias_V, columns, torch.float32) as dbias_C,
+            ):
+                for rows in slices(len(hidden_NH), height):
+                    hidden_RH, target_R = hidden_NH[rows], target_N[rows] - first
+                    dx_RC = slab_gradient(upstream.take(rows), hidden_RH, slab, target_R, ignore_index - first)
+                    if dhidden_NH is not None:
+                        _product(dx_RC, slab.weight_VH, dhidden_NH[rows], add=first > 0)
+                    if dweight_CH is not None:
+                        _product(dx_RC.T, hidden_RH, dweight_CH, add=rows.start > 0)
+                    if dbias_C is not None:
+                        dbias_C.copy_(dx_RC.sum(0, dtype=torch.float32) + (dbias_C if rows.start else 0))
+                    del dx_RC
 
 
 def recompute(
-    row_kernel: ModuleType,
-    upstream: Upstream,
-    hidden_RH: Tensor,
-    slab: Head,
-    target_R: Tensor,
-    ignore_index: int,
-    dx_RC: Tensor,
-) -> None:
+    row_kernel: ModuleType, upstream: Upstream, hidden_RH: Tensor, slab: Head, target_R: Tensor, ignore_index: int
+) -> Tensor:
     """A `SlabGradient`, once `row_kernel` is bound."""
-    x_RC = dx_RC if dx_RC.dtype == torch.float32 else torch.empty_like(dx_RC, dtype=torch.float32)
-    _project(hidden_RH, slab, x_RC)
-    slope_RC = None if slab.cap is None else x_RC.square().sub_(1).mul_(-slab.scale / slab.cap)
+    x_RC = _project(hidden_RH, slab)
+    slope_RC = None if slab.squash is None else x_RC.square().sub_(1).mul_(-slab.squash)
     row_kernel.backward(upstream, x_RC[None], target_R, slab.outer_scale, ignore_index, x_RC)
     if slope_RC is not None:
         x_RC.mul_(slope_RC)
-    dx_RC.copy_(x_RC)
+    return x_RC.to(hidden_RH.dtype)
 
 
 def slab_shape(hidden_NH: Tensor, weight_VH: Tensor) -> tuple[int, int]:
-    """Rows and columns of the logits that exist at one time."""
-    height, width = (1024, 1024) if hidden_NH.is_cpu else (16384, 4096)
-    return min(height, len(hidden_NH)), min(width, len(weight_VH))
+    """Rows and columns of the logits that exist at one time: about a 32nd of the vocabulary, within limits."""
+    height, narrowest, widest = _CPU_SLAB if hidden_NH.is_cpu else _ACCELERATOR_SLAB
+    # A multiple of 256 keeps every slab aligned, and made of whole tiles.
+    return height, min(max(len(weight_VH) // 32 // 256 * 256, narrowest), widest)
 
 
-def _project(hidden_RH: Tensor, slab: Head, x_RC: Tensor) -> None:
-    """Write the slab's logits, short of their outer scale."""
+def slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _project(hidden_RH: Tensor, slab: Head) -> Tensor:
+    """The slab's logits in float32, short of their outer scale."""
+    x_RC = hidden_RH.new_empty(len(hidden_RH), len(slab.weight_VH), dtype=torch.float32)
     _product(hidden_RH, slab.weight_VH.T, x_RC, add=False)
     if slab.bias_V is not None:
         x_RC.add_(slab.bias_V)
-    if slab.cap is not None:
-        x_RC.mul_(slab.scale / slab.cap).tanh_()
+    return x_RC if slab.squash is None else x_RC.mul_(slab.squash).tanh_()
 
 
 def _merge(parts: list[Scores], owner_R: Tensor, ignored_R: Tensor, scale: float, entropy: bool) -> Scores:
@@ -154,35 +166,33 @@ def _merge(parts: list[Scores], owner_R: Tensor, ignored_R: Tensor, scale: float
     return Scores(logp_R, entropy_R, torch.stack([top_R, logsum_R], 1))
 
 
+def _multiplies_halves(device: torch.device) -> bool:
+    """Whether torch can multiply 16-bit matrices into a float32 result here."""
+    return (
+        device.type == "cuda" and torch.version.cuda is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
 def _operand(matrix: Tensor) -> Tensor:
-    """Only on a GPU can torch multiply 16-bit matrices into a float32 result."""
-    return matrix if matrix.is_cuda else matrix.float()
+    return matrix if _multiplies_halves(matrix.device) else matrix.float()
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> None:
-    """Write left @ right to the float32 matrix `out`, or add it."""
-    if left.dtype == torch.float32:
-        torch.addmm(out, left, right, beta=int(add), out=out)
+    """Write left @ right to `out`, or add it."""
+    if left.dtype != out.dtype:
+        torch.addmm(out, left, right, out_dtype=out.dtype, beta=int(add), out=out)
+    elif onednn.beats_blas() and onednn.accepts(left, right):
+        (out.add_ if add else out.copy_)(onednn.linear(left, right.T))
     else:
-        torch.addmm(out, left, right, torch.float32, beta=int(add), out=out)
+        torch.addmm(out, left, right, beta=int(add), out=out)
 
 
-def _accumulator(gradient: Tensor | None, part: slice) -> Tensor | None:
-    """Float32 memory in which to sum a part of `gradient`: its own, if it is float32."""
-    if gradient is None:
-        return None
-    return gradient[part] if gradient.dtype == torch.float32 else torch.empty_like(gradient[part], dtype=torch.float32)
-
-
-def _round_into(gradient: Tensor | None, part: slice, accumulator: Tensor | None) -> None:
-    if gradient is not None and accumulator is not None and gradient.dtype != torch.float32:
-        gradient[part] = accumulator
-
-
-def _slices(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
-
-
-def _view(buffer: Tensor, rows: slice, columns: slice) -> Tensor:
-    height, width = rows.stop - rows.start, columns.stop - columns.start
-    return buffer[: height * width].view(height, width)
+@contextlib.contextmanager
+def _summing(gradient: Tensor | None, part: slice, dtype: torch.dtype) -> Iterator[Tensor | None]:
+    """Memory of `dtype` in which to sum a part of `gradient`: its own, or else some that is rounded into it."""
+    if gradient is None or gradient.dtype == dtype:
+        yield None if gradient is None else gradient[part]
+    else:
+        total = torch.empty_like(gradient[part], dtype=dtype)
+        yield total
+        gradient[part] = total

@@ -1,11 +1,50 @@
-"""`linear_logprobs` as torch's matrix products and the row kernel in csrc/, a slab of the vocabulary at a time."""
+"""`linear_logprobs` on the fused CPU kernel in csrc/. On a GPU, cuBLAS and the CUDA row kernel take a slab at a time."""
 
-from functools import partial
+import torch
+from torch import Tensor
 
+from opera_kernels import _C
 from opera_kernels.eager import slabs
+from opera_kernels.eager.rows import Scores, Upstream
+from opera_kernels.eager.slabs import Gradients, Head
 from opera_kernels.native import token_logprobs
 
 DEVICES = token_logprobs.DEVICES
+# The kernel lays out its own float32 copy of this many rows.
+_ROWS = 2304
 
-forward = partial(slabs.forward, token_logprobs)
-backward = partial(slabs.backward, partial(slabs.recompute, token_logprobs))
+
+def forward(hidden_NH: Tensor, head: Head, target_N: Tensor, ignore_index: int, entropy: bool) -> Scores:
+    if hidden_NH.is_cuda:
+        return slabs.forward(token_logprobs, hidden_NH, head, target_N, ignore_index, entropy)
+    scores, head = Scores.empty(target_N), head.contiguous()
+    for rows in slabs.slices(len(target_N), _ROWS):
+        results = (field[rows] for field in scores)
+        _C.linear_logprobs_forward(
+            *_product(hidden_NH[rows], head, target_N[rows]), entropy, *results, torch.get_num_threads()
+        )
+    return scores
+
+
+def backward(
+    upstream: Upstream, hidden_NH: Tensor, head: Head, target_N: Tensor, ignore_index: int, gradients: Gradients
+) -> None:
+    if gradients.weight_VH is not None:
+        _C.prefer_huge_pages(gradients.weight_VH)
+    slabs.backward(_slab_gradient, upstream, hidden_NH, head, target_N, ignore_index, gradients)
+
+
+def _slab_gradient(upstream: Upstream, hidden_RH: Tensor, slab: Head, target_R: Tensor, ignore_index: int) -> Tensor:
+    if hidden_RH.is_cuda:
+        return slabs.recompute(token_logprobs, upstream, hidden_RH, slab, target_R, ignore_index)
+    count = len(target_R)
+    dx_CR = hidden_RH.new_empty(len(slab.weight_VH), count + -count % _C.PADDING)
+    _C.linear_logprobs_gradient(
+        *_product(hidden_RH, slab.contiguous(), target_R), *upstream, dx_CR, torch.get_num_threads()
+    )
+    return dx_CR[:, :count].T
+
+
+def _product(hidden_RH: Tensor, head: Head, target_R: Tensor) -> tuple:
+    bias_V = None if head.bias_V is None else head.bias_V.float()
+    return hidden_RH.float().contiguous(), head.weight_VH, bias_V, target_R, head.squash, head.outer_scale

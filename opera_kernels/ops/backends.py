@@ -29,6 +29,11 @@ def obstacle(backend: str, op: str, device_type: str) -> str | None:
     return None
 
 
+def candidates(device_type: str) -> tuple[str, ...]:
+    """The backends that are tried in turn. Triton's interpreter is for tests, which ask for it by name."""
+    return BACKENDS if device_type == "cuda" else BACKENDS[1:]
+
+
 def forced() -> str | None:
     """The backend that `use_backend` or the environment asks for."""
     backend = os.environ.get(VARIABLE)
@@ -41,9 +46,7 @@ def choose(op: str, device_type: str) -> str:
         if reason := obstacle(backend, op, device_type):
             raise RuntimeError(f"the {backend} backend cannot run {op} on {device_type}: {reason}")
         return backend
-    # Triton's interpreter is for tests, which ask for it by name.
-    candidates = BACKENDS if device_type == "cuda" else BACKENDS[1:]
-    return next(backend for backend in candidates if obstacle(backend, op, device_type) is None)
+    return next(backend for backend in candidates(device_type) if obstacle(backend, op, device_type) is None)
 
 
 def implementation(op: str, device: torch.device) -> ModuleType:

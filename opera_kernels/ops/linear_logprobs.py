@@ -102,11 +102,14 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(hidden, weight, bias, targets)
     rows.check_range(targets, len(weight), ignore_index)
-    if targets.numel() == 0:
-        return tuple(Scores.empty(targets))  # type: ignore[return-value]
-    hidden_NH, head = hidden.reshape(-1, hidden.shape[-1]), Head(weight, bias, scale, cap)
-    backend = implementation("linear_logprobs", hidden.device)
-    return rows.unflatten(backend.forward(hidden_NH, head, rows.flatten(targets), ignore_index, entropy), targets)
+    hidden_NH, target_N = hidden.reshape(-1, hidden.shape[-1]), rows.flatten(targets)
+    kept = _kept_rows(target_N, ignore_index)
+    if len(target_K := target_N[kept]):
+        backend = implementation("linear_logprobs", hidden.device)
+        scores = backend.forward(hidden_NH[kept], Head(weight, bias, scale, cap), target_K, ignore_index, entropy)
+    else:
+        scores = Scores.empty(target_K)
+    return rows.unflatten(Scores(*(_restore(field, kept, len(target_N)) for field in scores)), targets)
 
 
 @_forward.register_fake
@@ -132,24 +135,40 @@ def _backward(
 ) -> list[Tensor]:
     """The gradients of those of hidden, weight and bias that are `wanted`."""
     _check(hidden, weight, bias, targets)
-    results = _allocate(hidden, weight, bias, wanted)
-    if targets.numel() == 0:
-        return [result.zero_() for result in results if result is not None]
-    target_N, width = rows.flatten(targets), hidden.shape[-1]
-    upstream = rows.upstream(dlogp, dentropy, entropy, normaliser, target_N, len(weight), ignore_index)
-    # Padding may hold NaN, which a zero gradient would not keep out of the weight's.
-    hidden_NH = hidden.reshape(-1, width).masked_fill((target_N == ignore_index)[:, None], 0)
-    dhidden, dweight, dbias = results
-    gradients = Gradients(None if dhidden is None else dhidden.view(-1, width), dweight, dbias)
+    hidden_NH, target_N = hidden.reshape(-1, hidden.shape[-1]), rows.flatten(targets)
+    kept = _kept_rows(target_N, ignore_index)
+    hidden_KH, target_K = hidden_NH[kept], target_N[kept]
+    if not len(target_K):
+        return [result.zero_() for result in _allocate(hidden, weight, bias, wanted) if result is not None]
+    if not rows.can_look(target_N):  # Padding may hold NaN, which a zero gradient would not keep out of the weight's.
+        hidden_KH = hidden_KH.masked_fill((target_K == ignore_index)[:, None], 0)
+    upstream = rows.upstream(dlogp, dentropy, entropy, normaliser, target_N, len(weight), ignore_index).take(kept)
+    gradients = Gradients(*_allocate(hidden_KH, weight, bias, wanted))
     backend = implementation("linear_logprobs", hidden.device)
-    backend.backward(upstream, hidden_NH, Head(weight, bias, scale, cap), target_N, ignore_index, gradients)
-    return [result for result in results if result is not None]
+    backend.backward(upstream, hidden_KH, Head(weight, bias, scale, cap), target_K, ignore_index, gradients)
+    if gradients.hidden_NH is not None:
+        gradients = gradients._replace(hidden_NH=_restore(gradients.hidden_NH, kept, len(target_N)).view(hidden.shape))
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 @_backward.register_fake
 def _backward_fake(*arguments: Any) -> list[Tensor]:
     _, _, _, _, hidden, weight, bias, *_, wanted = arguments
     return [result for result in _allocate(hidden, weight, bias, wanted) if result is not None]
+
+
+def _kept_rows(target_N: Tensor, ignore_index: int) -> slice | Tensor:
+    """The rows to compute. Ignored ones are left out where they can be counted."""
+    if rows.can_look(target_N) and (target_N == ignore_index).any():
+        return (target_N != ignore_index).nonzero()[:, 0]
+    return slice(None)
+
+
+def _restore(kept_K: Tensor, kept: slice | Tensor, count: int) -> Tensor:
+    """Put zeros in the rows that were left out."""
+    return (
+        kept_K if isinstance(kept, slice) else kept_K.new_zeros(count, *kept_K.shape[1:]).index_copy_(0, kept, kept_K)
+    )
 
 
 def _allocate(hidden: Tensor, weight: Tensor, bias: Tensor | None, wanted: list[bool]) -> list[Tensor | None]:

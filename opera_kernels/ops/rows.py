@@ -41,9 +41,14 @@ def check_rows(name: str, rows: Tensor, targets: Tensor) -> None:
         raise ValueError(f"expected targets on {rows.device}, like {name}, got {targets.device}")
 
 
+def can_look(targets: Tensor) -> bool:
+    """Whether the host may read `targets`. On any device but the CPU, that would stall it."""
+    return targets.is_cpu
+
+
 def check_range(targets: Tensor, vocab: int, ignore_index: int) -> None:
-    """Refuse a target outside the vocabulary. Only on the CPU: elsewhere, looking would stall the device."""
-    if targets.is_cpu and (stray := _stray(targets, vocab, ignore_index)).any():
+    """Refuse a target outside the vocabulary, where that costs no synchronisation."""
+    if can_look(targets) and (stray := _stray(targets, vocab, ignore_index)).any():
         index = stray.nonzero()[0].tolist()
         raise ValueError(
             f"expected targets in [0, {vocab}) or equal to ignore_index ({ignore_index}), "
