@@ -46,6 +46,13 @@ class Adapter:
         hooked = "forward" in vars(self.head) or (self.head._forward_hooks and not is_fsdp_unit(self.head))
         return type(self.head).forward is nn.Linear.forward and not hooked
 
+    def parameters(self) -> list[Tensor]:
+        """From the modules already listed: each walk through a model costs a millisecond."""
+        return [weight for module in self.modules for weight in module._parameters.values() if weight is not None]
+
+    def tree_obstacle(self, longest: int) -> str | None:
+        return models.tree_obstacle(self.inner, self.modules, longest)
+
     def can_pad(self, width: int) -> bool:
         """Whether padding a sequence on the right, up to `width`, leaves its results as they are."""
         return models.is_causal(self.config) and models.has_fixed_rope(self.config, width)

@@ -4,7 +4,6 @@ import torch
 from torch import nn
 
 from opera_kernels.scoring.adapter import Adapter
-from opera_kernels.scoring.models import tree_obstacle
 
 # On a CPU, a pass is fastest while its activations stay in the last-level cache. Below the floor, reading the
 # weights once per pass costs more than that saves.
@@ -17,7 +16,7 @@ _GPU_RANGE = 256, 32768
 def default_max_tokens(model: nn.Module) -> int:
     """The token budget of a pass without gradients, from the model's size and its device's memory."""
     adapter = Adapter(model)
-    return default_budget(adapter, holds_logits=not adapter.fuses_head or tree_obstacle(model, 1) is not None)
+    return default_budget(adapter, holds_logits=not adapter.fuses_head or adapter.tree_obstacle(1) is not None)
 
 
 def default_budget(adapter: Adapter, *, holds_logits: bool) -> int:

@@ -13,7 +13,7 @@ from opera_kernels.scoring.attention import Store
 from opera_kernels.scoring.branches import EMPTY, Branch, BranchScores, Reduction, check_reduction, check_vocabulary
 from opera_kernels.scoring.budget import default_budget
 from opera_kernels.scoring.inputs import TokenIds, as_ids
-from opera_kernels.scoring.models import max_positions, tree_obstacle, unwrap
+from opera_kernels.scoring.models import max_positions, unwrap
 from opera_kernels.scoring.passes import TreePasses
 from opera_kernels.scoring.score import Progress, check_options, run_passes, score_after
 from opera_kernels.scoring.tree import build_extension
@@ -44,14 +44,15 @@ class PrefixCache:
         length, positions = len(self) + len(added), max_positions(self.model)
         if positions is not None and length > positions:
             raise ValueError(f"the context would take {length} positions, but the model has {positions}")
-        self._check_weights()
-        tree = build_extension(self._stored, EMPTY if tree_obstacle(self.model, length) else added)
+        self._check_weights(adapter)
+        tree = build_extension(self._stored, EMPTY if adapter.tree_obstacle(length) else added)
         # A copy of the store, so that a failed pass leaves the cache as it was.
         budget = self.max_tokens or default_budget(adapter, holds_logits=False)
         passes = TreePasses(adapter, tree, EMPTY, budget, dict(self._store))
         run_passes(adapter, passes)
+        if not len(self):
+            self._weights = _fingerprint(adapter)  # After a pass, which leaves some of FSDP's weights gathered.
         self._ids, self._stored, self._store = np.concatenate([self._ids, added]), tree.tokens, passes.store
-        self._weights = _fingerprint(self.model)
         return self
 
     def fork(self) -> Self:
@@ -75,24 +76,24 @@ class PrefixCache:
         progress: Progress | None = None,
     ) -> BranchScores:
         """`score_branches`, reusing as much of the context as each trunk begins with."""
-        self._check_weights()
         adapter = Adapter(self.model, temperature=temperature, entropy=entropy)
+        self._check_weights(adapter)
         budget = self.max_tokens if max_tokens is None else max_tokens
         return score_after(self._stored, dict(self._store), adapter, branches, budget, progress)
 
-    def _check_weights(self) -> None:
-        if len(self) and self._weights != _fingerprint(self.model):
+    def _check_weights(self, adapter: Adapter) -> None:
+        if len(self) and self._weights != _fingerprint(adapter):
             raise RuntimeError("the model's weights have changed since this cache was extended: make a new PrefixCache")
 
 
-def _fingerprint(model: nn.Module) -> tuple[Any, ...]:
+def _fingerprint(adapter: Adapter) -> tuple[Any, ...]:
     """Changes when the weights do, at a small fraction of the cost of reading them."""
     # A DTensor stands for its shard on this rank.
-    weights = [getattr(parameter, "_local_tensor", parameter) for parameter in model.parameters()]
+    weights = [getattr(parameter, "_local_tensor", parameter) for parameter in adapter.parameters()]
     versions = [(weight.dtype, weight.device, weight.is_inference() or weight._version) for weight in weights]
     # Fused optimizers and writes through `.data` leave the version as it was, so some values are compared too.
     samples = [
-        weight.detach().reshape(-1)[:: weight.numel() // _SAMPLES_PER_WEIGHT + 1].to(weights[0].device)
+        weight.reshape(-1)[:: weight.numel() // _SAMPLES_PER_WEIGHT + 1].to(weights[0].device)
         for weight in weights
         if type(weight) in (Tensor, nn.Parameter) and not (weight.is_meta or weights[0].is_meta)
     ]
@@ -100,7 +101,7 @@ def _fingerprint(model: nn.Module) -> tuple[Any, ...]:
     # PEFT changes what a layer computes by choosing, scaling or disabling its adapters.
     adapters = [
         (module.disable_adapters, str(module.active_adapters), str(vars(module).get("scaling")))
-        for module in model.modules()
+        for module in adapter.modules
         if "_disable_adapters" in vars(module)
     ]
     return versions, values, adapters

@@ -46,9 +46,8 @@ def max_positions(model: nn.Module) -> int | None:
     return max([getattr(config, "max_position_embeddings", None) or 0, *stretched, 0]) or None
 
 
-def tree_obstacle(model: nn.Module, longest: int) -> str | None:
+def tree_obstacle(inner: Any, modules: list[nn.Module], longest: int) -> str | None:
     """Why packing sequences of up to `longest` tokens would change this model's results, or None if it would not."""
-    inner = unwrap(model)
     config = inner.config
     if config.model_type not in TREE_MODEL_TYPES:
         return f"model type {config.model_type!r} is not among those verified"
@@ -60,7 +59,8 @@ def tree_obstacle(model: nn.Module, longest: int) -> str | None:
         return "its attention is not causal"
     if not has_fixed_rope(config, longest):
         return "its rotary frequencies depend on the length of sequences this long"
-    if any(map(_reads_whole_sequence, getattr(inner, "peft_config", {}).values())) or _learns_prompt(model):
+    learns_prompt = any("prompt_encoder" in module._modules for module in modules)
+    if learns_prompt or any(map(_reads_whole_sequence, getattr(inner, "peft_config", {}).values())):
         return "its PEFT adapter adds tokens or reads the whole sequence"
     return None
 
@@ -103,7 +103,3 @@ def _ropes(config: Any) -> list[dict[str, Any]]:
 def _reads_whole_sequence(peft_config: Any) -> bool:
     activated = getattr(peft_config, "alora_invocation_tokens", None)
     return bool(activated) or peft_config.peft_type in ("ADAPTION_PROMPT", "XLORA")
-
-
-def _learns_prompt(model: nn.Module) -> bool:
-    return any(name.endswith("prompt_encoder") for name, _ in model.named_modules())

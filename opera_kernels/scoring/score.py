@@ -17,7 +17,7 @@ from opera_kernels.scoring.attention import Store
 from opera_kernels.scoring.branches import EMPTY, Branch, BranchScores, Ids, check_branches, to_device
 from opera_kernels.scoring.budget import default_budget
 from opera_kernels.scoring.distributed import agreed_passes, synchronised_only_if
-from opera_kernels.scoring.models import max_positions, tree_obstacle
+from opera_kernels.scoring.models import max_positions
 from opera_kernels.scoring.passes import TreePasses
 from opera_kernels.scoring.plain import PlainPasses
 from opera_kernels.scoring.tree import build_tree
@@ -88,12 +88,12 @@ def check_options(temperature: float, max_tokens: int | None) -> None:
 def _plan(
     adapter: Adapter, branches: Sequence[Branch], max_tokens: int | None, stored: Ids, store: Store
 ) -> TreePasses | PlainPasses:
-    if obstacle := tree_obstacle(adapter.model, max((branch.length for branch in branches), default=1)):
+    if obstacle := adapter.tree_obstacle(max((branch.length for branch in branches), default=1)):
         if adapter.inner not in _WARNED:
             _WARNED.add(adapter.inner)
             warnings.warn(f"scoring with plain forward passes, exact but slower, because {obstacle}", stacklevel=2)
         return PlainPasses(adapter, branches, max_tokens or default_budget(adapter, holds_logits=True))
-    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in adapter.model.parameters()):
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in adapter.parameters()):
         # Splitting would save no memory, and stored keys would cut the gradient under reentrant checkpointing.
         budget = sys.maxsize
     else:
