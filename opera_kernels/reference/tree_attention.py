@@ -4,6 +4,16 @@ import torch
 from torch import Tensor
 
 
+def visible(ends: Tensor, positions: Tensor | None = None, window: int | None = None) -> Tensor:
+    """Whether token i sees key j, as [S, S]."""
+    index_S = torch.arange(len(ends), device=ends.device)
+    sees_SS = (index_S <= index_S[:, None]) & (index_S[:, None] < ends)
+    if window is None:
+        return sees_SS
+    position_S = sees_SS.sum(1) - 1 if positions is None else positions.long()
+    return sees_SS & (position_S[:, None] - position_S < window)
+
+
 def tree_attention(
     query: Tensor,
     key: Tensor,
@@ -18,12 +28,7 @@ def tree_attention(
 ) -> Tensor:
     """`opera_kernels.tree_attention` in the inputs' own dtype, which may be float64."""
     (queries, heads, size), tokens = query.shape, len(key)
-    index_S = torch.arange(tokens, device=key.device)
-    sees_SS = (index_S <= index_S[:, None]) & (index_S[:, None] < ends)
-    if window is not None:
-        position_S = sees_SS.sum(1) - 1 if positions is None else positions.long()
-        sees_SS &= position_S[:, None] - position_S < window
-    sees_TS = sees_SS[tokens - queries :]
+    sees_TS = visible(ends, positions, window)[tokens - queries :]
 
     key_SHD, value_SHD = (x.repeat_interleave(heads // key.shape[1], dim=1) for x in (key, value))
     score_HTS = torch.einsum("thd,shd->hts", query, key_SHD) * (size**-0.5 if scale is None else scale)
