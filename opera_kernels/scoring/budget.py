@@ -1,14 +1,16 @@
 """How many tokens a pass takes when the caller does not say."""
 
+import functools
+
 import torch
 from torch import nn
 
 from opera_kernels.scoring.adapter import Adapter
 
-# On a CPU, a pass is fastest while its activations stay in the last-level cache. Below the floor, reading the
-# weights once per pass costs more than that saves.
-_CPU_CACHE_BYTES = 32 << 20
-_CPU_RANGE = 512, 2048
+# On a CPU, larger passes have faster matmuls, until their activations outgrow the memory that glibc keeps for reuse
+# and every layer pays for fresh pages.
+_REUSED_BYTES = 62 << 20
+_CPU_RANGE = 1024, 4096
 # A GPU's matmuls are at their full rate well before the ceiling.
 _GPU_RANGE = 256, 32768
 
@@ -31,9 +33,16 @@ def default_budget(adapter: Adapter, *, holds_logits: bool) -> int:
         # The other half is left to stored keys and values, and to fragmentation.
         available, (floor, ceiling) = _free_bytes(adapter.device) // 2, _GPU_RANGE
     else:
-        available, (floor, ceiling) = _CPU_CACHE_BYTES, _CPU_RANGE
+        available, (floor, ceiling) = _reusable_bytes(), _CPU_RANGE
     # A power of two, so that a small change in free memory rarely changes the passes, and with them the rounding.
     return 1 << (min(max(available // token_bytes, floor), ceiling).bit_length() - 1)
+
+
+@functools.cache
+def _reusable_bytes() -> int:
+    """glibc keeps up to twice the largest block under 32 MiB that it has seen freed, so we free one, untouched."""
+    torch.empty(_REUSED_BYTES // 2, dtype=torch.uint8, device="cpu")
+    return _REUSED_BYTES
 
 
 def _free_bytes(device: torch.device) -> int:
