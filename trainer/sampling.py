@@ -52,7 +52,7 @@ class Draft:
         self.stopped = token in self.stop_ids
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def sample(
     model: nn.Module,
     drafts: Sequence[Draft],

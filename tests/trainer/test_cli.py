@@ -39,7 +39,8 @@ def test_help_loads_neither_torch_nor_the_extra():
     command = [sys.executable, "-X", "importtime", "-m", "trainer", "rl", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--prompts-per-step" in result.stdout and "typer" in loaded and not loaded & {"torch", *cli.EXTRA}
+    assert "--prompts-per-step" in result.stdout and "typer" in loaded
+    assert loaded & {"torch", *cli.EXTRA} <= {"pydantic"}  # typer takes pydantic if it is there.
 
 
 def test_a_missing_extra_names_the_command_that_installs_it(train, common, monkeypatch):
@@ -158,7 +159,8 @@ def test_every_recipe_is_valid_and_survives_being_saved(recipe, tmp_path):
 
 
 def test_flags_override_a_section_which_overrides_the_top(train, tmp_path, monkeypatch):
-    text = "model: m\ndata: d\nout: o\nseed: 1\nsteps: 1\nreward_options: {tau: 3}\nrl: {steps: 2, kl: 1e-2, prefill: true}"
+    text = "model: m\ndata: d\nout: o\nseed: 1\nsteps: 1\nreward_options: {tau: 3}\n"
+    text += "rl: {steps: 2, kl: 1e-2, prefill: true}"
     (tmp_path / "config.yaml").write_text(text)
     monkeypatch.setattr(cli, "execute", lambda config, resume: print(json.dumps(asdict(config))))
     flags = "--seed", 0, "--no-prefill", "--reward-options", '{"min_gain": 0.5}'

@@ -94,9 +94,11 @@ def test_two_processes_give_one_processes_metrics_and_gradient(launched, model_d
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the two processes sample on the CPU")
 def test_a_sharded_run_samples_resumes_and_saves_as_one_process_does(launched, model_dir, tmp_path):
     whole_runs(model_dir, tmp_path, tmp_path)
-    for log in ("rl/metrics.jsonl", "rl/eval.jsonl", "synth/traces.jsonl"):
+    for log in ("rl/metrics.jsonl", "rl/eval.jsonl"):
         lines, expected = (without_times(read_rows(folder / log)) for folder in (launched, tmp_path))
         assert lines and lines == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in expected]
+    traces = [read_rows(folder / "synth" / "traces.jsonl") for folder in (launched, tmp_path)]
+    assert traces[0] and traces[0] == traces[1]
     weights = [load_file(folder / "rl" / "final" / "model.safetensors") for folder in (launched, tmp_path)]
     torch.testing.assert_close(*weights)
 
