@@ -4,7 +4,7 @@ from opera_kernels.rewards.answers import verify
 from opera_kernels.rewards.audits import Audit, Probe, Share, audit
 from opera_kernels.rewards.base import Reward
 from opera_kernels.rewards.calls import likelihood, score
-from opera_kernels.rewards.chat import encode_prompt, stop_ids
+from opera_kernels.rewards.chat import encode_prompt, end_of_turn, stop_ids
 from opera_kernels.rewards.decoding import Decoded, Decoder
 from opera_kernels.rewards.formats import Format, Spans
 from opera_kernels.rewards.jepo import Jepo
@@ -50,6 +50,7 @@ __all__ = [
     "Verifier",
     "audit",
     "encode_prompt",
+    "end_of_turn",
     "flat_warning",
     "get",
     "keyword_pattern",

@@ -4,22 +4,26 @@ import json
 import logging
 import signal
 import sys
+from functools import lru_cache
+from typing import Any
 
 from math_verify import parse, verify
 
 
 def judge(given: str, expected: str, whole: bool, exact: bool) -> str:
-    found = parse(_as_formula(given) if whole else given, parsing_timeout=None)
+    found = _parse(given, whole)
     if not found:
         return "unparsable"
     if exact:
         return "correct" if found[-1] == expected else "wrong"  # The last item is the text that was found.
-    wanted = parse(_as_formula(expected), parsing_timeout=None)
-    return "correct" if verify(wanted, found, timeout_seconds=None) else "wrong"
+    return "correct" if verify(_parse(expected, True), found, timeout_seconds=None) else "wrong"
 
 
-def _as_formula(text: str) -> str:
-    return "\\boxed{" + text.removesuffix(".").replace("\n", " ") + "}"
+@lru_cache(maxsize=4096)  # A reference comes once for each member of its group.
+def _parse(text: str, whole: bool) -> list[Any]:
+    if whole:
+        text = "\\boxed{" + text.removesuffix(".").replace("\n", " ") + "}"
+    return parse(text, parsing_timeout=None)
 
 
 def main() -> None:

@@ -32,10 +32,10 @@ def verify(answer: str, reference: str, *, exact: bool = False, timeout: float =
     expected = last_box(reference) or reference.strip()
     boxed = _BOX.search(answer)
     given = last_box(answer) if boxed else answer.strip()
-    if not given:
-        return "unparsable"
-    if given == expected:
+    if given and given == expected:
         return "correct"
+    if not given or not (boxed or any(map(str.isalnum, given))):
+        return "unparsable"
     # In a bare formula such as \sqrt{2}, math-verify's search would find the number 2.
     whole = bool(boxed) or not _PROSE.search(_COMMAND.sub("", given))
     if exact and whole:
@@ -78,8 +78,9 @@ def _take_worker() -> _Worker:
             _stop(worker)
         return worker
     # Run by its path, the worker imports neither this package, with torch, nor the user's script.
+    # In a process group of its own, it leaves Ctrl-C to its parent.
     command = [sys.executable, "-P", str(Path(__file__).with_name("answer_worker.py"))]
-    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0)
     assert worker.stdout
     if not worker.stdout.readline():
         _stop(worker)

@@ -12,6 +12,12 @@ def is_messages(value: Any) -> bool:
     return isinstance(value, Sequence) and len(value) > 0 and all(isinstance(item, Mapping) for item in value)
 
 
+def checked(text: str) -> str:
+    """Refuses a lone surrogate by name. JSON can hold one, and the tokenizer's own error does not say what is wrong."""
+    text.encode()
+    return text
+
+
 def encode_prompt(
     tokenizer: Any,
     prompt: Any,
@@ -28,7 +34,7 @@ def encode_prompt(
     if not _has_template(tokenizer, chat_template_kwargs):
         if not isinstance(prompt, str):
             raise ValueError("expected a string as the prompt, since the tokenizer has no chat template; got messages")
-        return encode_context(tokenizer, f"{system_prompt}\n\n{prompt}" if system_prompt else prompt)
+        return encode_context(tokenizer, checked(f"{system_prompt}\n\n{prompt}" if system_prompt else prompt))
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     if system_prompt and messages[0].get("role") != "system":
         messages.insert(0, {"role": "system", "content": system_prompt})
@@ -69,6 +75,6 @@ def _render(tokenizer: Any, messages: list[Any], options: Mapping[str, Any]) -> 
     from jinja2 import TemplateError
 
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return checked(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except TemplateError as error:
         raise ValueError(f"the chat template refuses these messages: {error}") from error

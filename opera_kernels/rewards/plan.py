@@ -13,7 +13,7 @@ from opera_kernels.rewards.likelihoods import Likelihood
 from opera_kernels.rewards.registry import REWARDS, get
 from opera_kernels.rewards.samples import Encoder, Sample
 from opera_kernels.rewards.scores import Score, Scores
-from opera_kernels.scoring import Branch, BranchScores, Progress, max_positions, unwrap
+from opera_kernels.scoring import Branch, BranchScores, Progress, check_vocabulary, max_positions, unwrap
 
 
 class SampleError(ValueError):
@@ -72,9 +72,9 @@ class Plan:
             chat_template_kwargs=chat_template_kwargs,
         )
         columns = _column("prompts", prompts, count), completions, _column("references", references, count), kinds
-        self.samples = [_sample(encoder, index, *row) for index, row in enumerate(zip(*columns, strict=True))]
-        if runs_model:
-            _check_vocabulary(self.samples, unwrap(model).config.get_text_config().vocab_size)
+        vocabulary = unwrap(model).config.get_text_config().vocab_size if runs_model else None
+        rows = enumerate(zip(*columns, strict=True))
+        self.samples = [_sample(encoder, vocabulary, index, row) for index, row in rows]
         self.groups = _find_groups(self.samples, _column("groups", groups, count))
         planned = [self.branches_of(sample) for sample in self.samples]
         self.too_long = [own is None for own in planned]
@@ -167,18 +167,15 @@ def _task_type(index: int, task_type: Any) -> str | None:
     return (task_type or "").strip().lower() or None
 
 
-def _sample(encoder: Encoder, index: int, *row: Any) -> Sample:
+def _sample(encoder: Encoder, vocabulary: int | None, index: int, row: tuple[Any, ...]) -> Sample:
     try:
-        return encoder.sample(*row)
+        sample = encoder.sample(*row)
+        if vocabulary:
+            check_vocabulary(sample.ids, vocabulary, "the prompt or completion")
+            check_vocabulary(sample.reference, vocabulary, "the reference")
     except (TypeError, ValueError) as error:
         raise SampleError(index, str(error)) from error
-
-
-def _check_vocabulary(samples: list[Sample], size: int) -> None:
-    for index, sample in enumerate(samples):
-        for ids in (sample.ids, sample.reference):
-            if len(outside := ids[(ids < 0) | (ids >= size)]):
-                raise SampleError(index, f"expected ids in the model's vocabulary of {size}, got {outside[0]}")
+    return sample
 
 
 def _find_groups(samples: list[Sample], names: Sequence[Hashable]) -> list[list[int]]:

@@ -32,7 +32,8 @@ def variants(plan: Plan) -> list[Variant]:
         for index, sample in enumerate(plan.samples)
         if sample.closed and not plan.too_long[index] and bool(plan.sample_branches[index]) == runs_model
     }
-    donors = {sample.prompt.tobytes(): sample.reasoning.strip() for sample in real.values() if sample.steps}
+    finished = (sample for sample in plan.samples if sample.closed)
+    donors = {sample.prompt.tobytes(): sample.reasoning.strip() for sample in finished if sample.steps}
     found = []
     for index, sample in real.items():
         for probe, text in _doctored(sample, _other_reasoning(sample, donors), plan.reward.needs_answer).items():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opera_kernels.rewards.chat import encode_prompt, is_messages, stop_ids
+from opera_kernels.rewards.chat import checked, encode_prompt, is_messages, stop_ids
 from opera_kernels.rewards.decoding import Decoded, Decoder
 from opera_kernels.rewards.formats import Format
 from opera_kernels.rewards.steps import split_steps
@@ -75,7 +75,7 @@ class Encoder:
     def ids(self, text: str) -> np.ndarray:
         """`text` tokenised on its own, as a continuation."""
         if text not in self._texts:
-            self._texts[text] = encode_continuation(self.tokenizer, text).ids
+            self._texts[text] = encode_continuation(self.tokenizer, checked(text)).ids
         return self._texts[text]
 
     def sample(self, prompt: Any, completion: Any, reference: Any, task_type: str | None = None) -> Sample:
@@ -132,7 +132,7 @@ class Encoder:
         if is_messages(completion):
             completion = self._message_text(completion, prompt_ids)
         if isinstance(completion, str):
-            encoded = encode_continuation(self.tokenizer, completion)
+            encoded = encode_continuation(self.tokenizer, checked(completion))
             return encoded.ids, Decoded(completion, encoded.starts, encoded.ends)
         ids = as_ids(completion, "a completion that is neither text nor messages")
         return ids, self._decode(ids)

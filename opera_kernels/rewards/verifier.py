@@ -8,10 +8,12 @@ from torch import Tensor
 
 from opera_kernels.rewards.answers import verify
 from opera_kernels.rewards.base import Reward
-from opera_kernels.rewards.options import FLAG, POSITIVE, option
+from opera_kernels.rewards.options import FLAG, POSITIVE, Rule, option
 from opera_kernels.rewards.samples import Sample
 from opera_kernels.rewards.scores import Score
 from opera_kernels.scoring import Branch
+
+_SECONDS = Rule("seconds above 0 and at most 3600", lambda value: POSITIVE.accepts(value) and value <= 3600)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class ChecksAnswers(Reward):
     """The options and the verdict of the rewards that check an answer."""
 
     exact: bool = option(False, FLAG)
-    timeout: float = option(5.0, POSITIVE)
+    timeout: float = option(5.0, _SECONDS)
 
     def check(self, sample: Sample) -> tuple[str, str]:
         """The verdict, and the status."""
