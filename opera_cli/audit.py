@@ -12,7 +12,7 @@ from opera_cli.terminal import figure, meter, print_table, results, tally
 from opera_cli.writers import atomic_path, check_output
 
 if TYPE_CHECKING:
-    from opera_kernels.rewards import Audit, Probe, Share
+    from opera_kernels.rewards import Audit, Share
 
 
 def audit_file(settings: Settings, out: Path | None, max_groups: int | None) -> None:
@@ -43,11 +43,13 @@ def _print(audit: "Audit", signal: str) -> None:
         [(probe.description, probe.reward, probe.real_reward, _share(probe.wins)) for probe in audit.probes],
     )
     print_table(
-        "The reward's parts, with the real traces' in brackets",
-        ("Part", *(probe.name.replace("_", " ").capitalize() for probe in audit.probes)),
+        "The parts of the reward that change",
+        ("Replacement", "Part", "Its value", "Real trace"),
         [
-            (part, *(_beside_real(probe, part) for probe in audit.probes))
-            for part in {part: None for probe in audit.probes for part in probe.parts}
+            (probe.name, part, value, real)
+            for probe in audit.probes
+            for part, value in probe.parts.items()
+            if value != (real := probe.real_parts.get(part))
         ],
     )
     print_table(
@@ -69,7 +71,3 @@ def _print(audit: "Audit", signal: str) -> None:
 
 def _share(share: "Share") -> str | None:
     return f"{share.share:.0%} ({share.count:,} of {share.total:,})" if share.total else None
-
-
-def _beside_real(probe: "Probe", part: str) -> str | None:
-    return f"{figure(probe.parts[part])} ({figure(probe.real_parts.get(part))})" if part in probe.parts else None

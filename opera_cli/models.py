@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opera_cli.rows import digest
-from opera_cli.terminal import UserError
+from opera_cli.terminal import UserError, console
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -30,6 +30,8 @@ def load_model(name: str, *, device: Any = None, dtype: Any = None, trust_remote
     device = pick_device(device)
     if isinstance(dtype, str) and dtype not in DTYPES:
         raise UserError(f"expected a dtype among {', '.join(DTYPES)}; got {dtype!r}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     with _loading(name):
         from transformers import AutoModelForCausalLM
@@ -81,7 +83,8 @@ def _loading(name: str) -> Iterator[None]:
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
-    logging.disable_progress_bar()
+    if not console.is_terminal:  # A download's bars are of use on a screen, and litter a log.
+        logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
         yield
@@ -89,6 +92,8 @@ def _loading(name: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if "trust_remote_code" in str(error):
             cause = "it needs its own code, which runs only with --trust-remote-code"
+        elif Path(name).is_dir() and not Path(name, "config.json").exists():
+            cause = f"the folder has no config.json ({cause.rstrip(': ')})"
         elif isinstance(error, OSError) and not Path(name).is_dir():
             cause = f"no folder has that name, and the Hugging Face Hub gave: {cause}"
         raise UserError(f"cannot load the model {name!r}: {cause}") from error

@@ -65,7 +65,7 @@ class Records:
             raise UserError(f"{self.where}: broken JSON ({error.msg.removesuffix(' at')} at {place})") from error
         except csv.Error as error:
             raise UserError(f"{self.where}: broken CSV ({error}); check the row's quotation marks") from error
-        except (ValueError, OverflowError, RecursionError, EOFError, zlib.error, OSError) as error:
+        except (ValueError, ArithmeticError, RuntimeError, EOFError, zlib.error, OSError) as error:
             if isinstance(error, OSError) and error.filename:
                 raise UserError(f"{self.name}: {error.strerror}") from error
             raise UserError(f"{self.where}: {error}") from error

@@ -109,7 +109,7 @@ def read_rows(
 def _check_record(record: Any) -> None:
     if not isinstance(record, dict):
         raise ValueError(f"expected an object with named fields, got {reprlib.repr(record)}")
-    level = [record]
+    level: list[Any] = [record]
     for _ in range(MAX_DEPTH):
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in items if isinstance(item, dict | list)]):

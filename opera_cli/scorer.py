@@ -33,7 +33,7 @@ class Scorer:
         trust = settings.trust_remote_code
         self.tokenizer = load_tokenizer(settings.model, trust_remote_code=trust)
         self._check_prompts(spool.leaders())
-        self.model = None
+        self.model: Any = None
         if needs_model or any(map(self.reward.needs_model, spool.task_types())):
             self.model = load_model(
                 settings.model, device=settings.device, dtype=settings.dtype, trust_remote_code=trust

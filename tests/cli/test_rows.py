@@ -198,11 +198,13 @@ VALUES = st.recursive(
     max_leaves=6,
 )
 RECORDS = st.dictionaries(st.sampled_from([*HEADER, "group", "reward_model"]), VALUES, max_size=2)
+PARQUET = io.BytesIO()
+pq.write_table(pa.Table.from_pylist([ROW]), PARQUET)
 DAMAGED = st.builds(
     lambda whole, at, length, junk: whole[:at] + junk + whole[at + length :],
-    st.sampled_from([JSONL.encode(), table().encode(), SAVED["indented.json"].encode(), SAVED["packed.jsonl.gz"]]),
-    st.integers(0, 250),
-    st.integers(0, 20),
+    st.sampled_from([JSONL.encode(), table().encode(), SAVED["packed.jsonl.gz"], PARQUET.getvalue()]),
+    st.integers(-900, 250),
+    st.integers(0, 4),
     st.binary(max_size=4) | st.sampled_from([b'"', b",", b"\n", b"\r", b"[", b"]", b"{", b"\0"]),
 )
 

@@ -112,6 +112,13 @@ def test_results_can_be_scored_again_without_losing_a_column(cli, data, tmp_path
     assert not list(tmp_path.rglob("*.opera-resume"))
 
 
+def test_a_number_is_scored_and_written_as_it_was_typed(cli, data):
+    data.write_text(json.dumps(ROW | {"reference": "1.50"}) + json.dumps(ROW).replace('"12"', "1.50"))
+    outcome = cli("score", data)
+    as_text, as_number = outcome.rows
+    assert as_text["hybrid_logprob"] == as_number["hybrid_logprob"] and '"reference": 1.50,' in outcome.out
+
+
 def test_a_row_that_is_too_long_has_no_reward(cli, data):
     rows = cli("score", write_jsonl(data, [ROW, ROW | {"completion": "x y " * 1000}])).rows
     assert [(row["status"], row["reward"] is None) for row in rows] == [("ok", False), ("too_long", True)]
