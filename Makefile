@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 INSTALLED := .venv/installed
 
-.PHONY: setup demo test test-gpu lint bench bench-smoke
+.PHONY: setup demo train-demo test test-gpu lint bench bench-smoke
 
 setup: $(INSTALLED)
 
@@ -18,6 +19,13 @@ $(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f) 
 
 demo: setup
 	$(BIN)/opera-kernels score examples/traces.jsonl --model $(MODEL)
+
+train-demo: setup
+	$(BIN)/opera-train synth --config demo --data examples/train/train.jsonl --out $(RUN)/synth
+	$(BIN)/opera-train sft --config demo --data $(RUN)/synth/traces.jsonl --out $(RUN)/sft
+	$(BIN)/opera-train rl --config demo --model $(RUN)/sft/final --data examples/train/train.jsonl --out $(RUN)/rl
+	$(BIN)/opera-train eval --config demo --model $(RUN)/rl/final --data examples/train/held_out.jsonl --out $(RUN)/eval
+	$(BIN)/opera-train plot $(RUN)/rl
 
 # Triton runs in its interpreter here, and compiles for GPUs ahead of time.
 test: setup
