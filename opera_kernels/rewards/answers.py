@@ -18,6 +18,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")  # An escaped brace is matched so that it is skipped.
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\\[\\$]")
 _PROSE = re.compile(r"[$\n]|\\[(\[]|\*\*\S+\*\*|[A-Za-z]{4}|[A-Za-z]{2}:?\s+\w|[\u3040-\u9fff\uac00-\ud7af]")
+_WORDS = re.compile(r"[A-Za-z ]{4,}")
 
 _Worker = subprocess.Popen[str]
 _idle: list[_Worker] = []
@@ -40,6 +41,8 @@ def verify(answer: str, reference: str, *, exact: bool = False, timeout: float =
     whole = bool(boxed) or not _PROSE.search(_COMMAND.sub("", given))
     if exact and whole:
         return "wrong"
+    if whole and _WORDS.fullmatch(given) and _WORDS.fullmatch(expected):  # As products of letters, anagrams are equal.
+        return "correct" if given.lower().split() == expected.lower().split() else "wrong"
     return _ask_worker(json.dumps([given, expected, whole, exact, timeout]))
 
 

@@ -1,6 +1,6 @@
 """Doctored completions that a reward ought to rank below the real ones."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from opera_kernels.rewards.plan import Plan
 from opera_kernels.rewards.samples import Sample
@@ -16,7 +16,8 @@ PROBES = {
 }
 
 
-class Variant(NamedTuple):
+@dataclass(frozen=True)
+class Variant:
     probe: str
     index: int  # Of the real sample.
     sample: Sample
@@ -32,21 +33,21 @@ def variants(plan: Plan) -> list[Variant]:
         for index, sample in enumerate(plan.samples)
         if sample.closed and not plan.too_long[index] and bool(plan.sample_branches[index]) == runs_model
     }
-    finished = (sample for sample in plan.samples if sample.closed)
-    donors = {sample.prompt.tobytes(): sample.reasoning.strip() for sample in finished if sample.steps}
+    others = _other_reasoning(plan.samples)
     found = []
     for index, sample in real.items():
-        for probe, text in _doctored(sample, _other_reasoning(sample, donors), plan.reward.needs_answer).items():
+        for probe, text in _doctored(sample, others.get(sample.prompt.tobytes()), plan.reward.needs_answer).items():
             fake = sample.encoder.sample(sample.prompt, text, sample.reference, sample.task_type)
             if (branches := plan.branches_of(fake)) is not None:
                 found.append(Variant(probe, index, fake, branches))
     return found
 
 
-def _other_reasoning(sample: Sample, donors: dict[bytes, str]) -> str | None:
-    """That of the next prompt, so that no one trace stands in for all the others."""
-    prompts, own = list(donors), sample.prompt.tobytes()
-    return donors[prompts[(prompts.index(own) + 1) % len(prompts)]] if own in donors and len(donors) > 1 else None
+def _other_reasoning(samples: list[Sample]) -> dict[bytes, str]:
+    """For each prompt, reasoning written for the next one, so that no one trace stands in for all the others."""
+    own = {sample.prompt.tobytes(): sample.reasoning.strip() for sample in samples if sample.closed and sample.steps}
+    texts = list(own.values())
+    return dict(zip(own, texts[1:] + texts[:1], strict=True)) if len(own) > 1 else {}
 
 
 def _doctored(sample: Sample, other_reasoning: str | None, with_answers: bool) -> dict[str, str]:

@@ -19,11 +19,35 @@ GROUP = 4
 OPERA = rewards.Opera(close_tag="e", keywords=("t", "a", "s", "\ufffd"))
 
 
+def config(folder, batch, **options):
+    return GRPOConfig(
+        output_dir=str(folder),
+        max_steps=2,
+        learning_rate=1e-2,
+        per_device_train_batch_size=batch,
+        num_generations=GROUP,
+        max_completion_length=24,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        ddp_timeout=300,
+        use_cpu=True,
+        bf16=False,
+        ddp_backend="gloo" if "RANK" in os.environ else None,
+        **options,
+    )
+
+
+def dataset(prompt):
+    """The prompt repeats, so only `num_generations` tells the groups apart."""
+    return Dataset.from_list([{"prompt": prompt, "reference": "It is 12."}] * 8)
+
+
 def train(folder, reward, *, chat, batch, lora=None):
     """Takes two steps. Returns the trainer and the scores of every batch."""
     model, tokenizer, batches = tiny_model(attention_dropout=0.1), tiny_tokenizer(), []
     tokenizer.chat_template = CHAT_TEMPLATE + "{{ extra }}"
-    options = {"extra": "Think."}
 
     class Checked(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *arguments):
@@ -42,30 +66,12 @@ def train(folder, reward, *, chat, batch, lora=None):
             assert got[:, 0].tolist() == pytest.approx([score.reward for score in batches[-1]], abs=1e-4)
             return got
 
-    # The prompt repeats, so only `num_generations` tells the groups apart.
     prompt = [{"role": "user", "content": "Add 5 and 7."}] if chat else "Add 5 and 7."
-    config = GRPOConfig(
-        output_dir=str(folder),
-        max_steps=2,
-        learning_rate=1e-2,
-        per_device_train_batch_size=batch,
-        num_generations=GROUP,
-        max_completion_length=24,
-        chat_template_kwargs=options,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        ddp_timeout=300,
-        use_cpu=True,
-        bf16=False,
-        ddp_backend="gloo" if "RANK" in os.environ else None,
-    )
     trainer = Checked(
         model,
         reward_function(model, tokenizer, reward=reward),
-        config,
-        Dataset.from_list([{"prompt": prompt, "reference": "It is 12."}] * 8),
+        config(folder, batch, chat_template_kwargs={"extra": "Think."}),
+        dataset(prompt),
         processing_class=tokenizer,
         peft_config=lora,
     )

@@ -1,15 +1,19 @@
+import re
 import socket
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig
+from trl import GRPOTrainer
 
 from opera_kernels import rewards
 from opera_kernels.integrations.trl import reward_function
-from tests.integrations.grpo import OPERA, train, train_on_rank
+from tests.integrations.grpo import OPERA, config, dataset, train, train_on_rank
 from tests.rewards.by_hand import PROMPT, REFERENCE, TRACES, group, ids, long_trace
 
+MANUAL = Path(__file__).parents[2] / "docs" / "trl.md"
 CHAT = [{"role": "user", "content": PROMPT}]
 
 
@@ -71,3 +75,20 @@ def test_refusals(model, tokenizer):
         reward_function(model, tokenizer, "jepo")
     with pytest.raises(ValueError, match="dataset column 'reference'"):
         reward_function(model, tokenizer)(prompts=["p"], completion_ids=[[9]], answer=["12"])
+
+
+def test_the_manual_s_example_trains(model, tokenizer, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(encoding="utf-8"), re.DOTALL)
+    paper = {"loss_type": "dapo", "use_bias_correction_kl": False}
+    names = {"model": model, "tokenizer": tokenizer, "config": config(tmp_path, 4, **paper), "dataset": dataset(CHAT)}
+    exec(code, names)
+    assert names["trainer"].state.log_history[1]["rewards/opera/status/unclosed"] == 1
+
+
+def test_a_policy_that_the_trainer_loads_is_found_and_evaluation_has_its_own_groups(model_dir, tokenizer, tmp_path):
+    settings = config(tmp_path, 4, num_generations_eval=1, per_device_eval_batch_size=4)
+    function = reward_function(None, tokenizer, OPERA)
+    trainer = GRPOTrainer(str(model_dir), function, settings, dataset(CHAT), dataset(CHAT), processing_class=tokenizer)
+    logged = trainer.evaluate()
+    # In a group of one, every finished completion has an igrp of 1.
+    assert 0 < logged["eval_rewards/opera/status/ok"] == logged["eval_rewards/opera/igrp"]
