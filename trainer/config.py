@@ -5,7 +5,6 @@ Only the standard library loads with this module, so that `--help` is quick and 
 
 # ruff: noqa: RUF009  (`setting` returns a field)
 
-import os
 from dataclasses import MISSING, dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -16,10 +15,6 @@ def setting(description: str, default: Any = MISSING, **bounds: float) -> Any:
     if callable(default):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
-
-
-def _launched_with_fsdp() -> bool:
-    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +82,7 @@ class TrainConfig(Config):
     gradient_checkpointing: bool = setting("Recompute activations, to save memory.", False)
     lora_rank: int = setting("Train LoRA adapters of this rank; 0 trains all weights.", 0, ge=0)
     lora_alpha: int | None = setting("LoRA's alpha; twice the rank if unset.", None, ge=1)
-    fsdp: bool = setting("Shard with FSDP2; on under `accelerate launch --use_fsdp`.", _launched_with_fsdp)
+    fsdp: bool = setting("Shard with FSDP2, as `accelerate launch --use_fsdp` also does.", False)
     save_every: int = setting("Steps between checkpoints; 0 for none.", 50, ge=0)
     eval_data: str | None = setting("Held-out rows, evaluated before, during and after training.", None)
     eval_every: int = setting("Steps between evaluations.", 50, ge=1)

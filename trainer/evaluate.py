@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from accelerate import PartialState
 from accelerate.utils import gather_object
+from rich.progress import Progress
 
 from opera_cli.rows import digest
-from opera_cli.terminal import UserError, progress_bar
+from opera_cli.terminal import UserError
 from opera_cli.values import to_json
 from opera_kernels import rewards
 
@@ -47,7 +47,8 @@ def evaluate_model(config: EvalConfig, *, resume: bool = False) -> None:
     task.bind(model)
     kept = task.fitting(examples, (lambda example: len(example.prompt) + 1) if traces else None)
     with run.claim():
-        metrics, rows = evaluate(task, model, kept, config.eval_samples, traces)
+        with run.progress() as bar:
+            metrics, rows = evaluate(task, model, kept, config.eval_samples, bar, traces)
         metrics["skipped_prompts"] = len(examples) - len(kept)
         run.begin({})
         run.append("samples.jsonl", rows)
@@ -75,16 +76,18 @@ def read_traces(task: Task, path: str, examples: Sequence[Example]) -> Traces:
 
 
 def evaluate(
-    task: Task, model: Any, examples: Sequence[Example], count: int, traces: Traces | None = None
+    task: Task, model: Any, examples: Sequence[Example], count: int, bar: Progress, traces: Traces | None = None
 ) -> tuple[Line, list[Line]]:
     """The metrics of `count` traces for each example, and a row for each trace. Every process must make the call."""
     own, size = share(examples), max(1, task.config.sample_batch // count)
     results: dict[int, list[Result]] = {}
-    with progress_bar(disable=not PartialState().is_main_process) as bar:
-        for start in bar.track(range(0, len(own), size), description="eval"):
-            chunk = own[start : start + size]
-            given = traces or _sample_traces(task, model, chunk, count)
-            results |= _measure(task, model, chunk, [given[example.number][:count] for example in chunk])
+    line = bar.add_task("eval", total=len(own))
+    for start in range(0, len(own), size):
+        chunk = own[start : start + size]
+        given = traces or _sample_traces(task, model, chunk, count)
+        results |= _measure(task, model, chunk, [given[example.number][:count] for example in chunk])
+        bar.advance(line, len(chunk))
+    bar.remove_task(line)
     results = dict(gather_object(list(results.items())))
     groups = [results[example.number] for example in examples]
     return summarise(groups), [result.row for group in groups for result in group]
@@ -169,7 +172,7 @@ def _answered(
 ) -> list[rewards.Sample]:
     """The traces, the wanted ones followed by the bridge and an answer of up to `max_new_tokens`."""
     limit, drafts = task.config.max_new_tokens, {}
-    for i in np.flatnonzero(wanted):
+    for i in np.flatnonzero(wanted).tolist():
         context = answer_context(items[i]).tolist()
         room = min(limit, task.positions - len(context)) if task.positions else limit
         drafts[i] = Draft(context, room, task.stop_ids, seeds[i])

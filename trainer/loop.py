@@ -8,9 +8,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from rich.progress import Progress
 
+from opera_cli.models import fingerprint
 from opera_cli.rows import digest
-from opera_cli.terminal import UserError, progress_bar
+from opera_cli.terminal import UserError
 
 from . import checkpoint
 from .config import TrainConfig
@@ -33,14 +35,11 @@ class Trainer(ABC):
         self.policy = self.load()
         self.task.bind(self.policy.actor)
         self.examples, self.eval_examples = self.fitting(examples), self.task.fitting(eval_examples)
-        self.skipped, self.eval_skipped = (
-            len(examples) - len(self.examples),
-            len(eval_examples) - len(self.eval_examples),
-        )
-        self.data_digest = digest([digest(example.row.data) for example in examples + eval_examples])
-        self.optimizer = torch.optim.AdamW(
-            self.policy.parameters.values(), weight_decay=config.weight_decay, fused=True
-        )
+        self.skipped = len(examples) - len(self.examples)
+        self.eval_skipped = len(eval_examples) - len(self.eval_examples)
+        self.rows_digest = digest([digest(example.row.data) for example in examples + eval_examples])
+        parameters = self.policy.parameters.values()
+        self.optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
         self.times: dict[str, float] = {}
 
     @abstractmethod
@@ -61,19 +60,20 @@ class Trainer(ABC):
         with run.claim():
             if (run.folder / "final").exists() and config.steps == run.saved["steps"]:
                 return run.say(f"{run.folder} has finished its {config.steps} steps")
-            done = self._restore()
-            with Monitor(run, done) as monitor, progress_bar(disable=not run.world.is_main_process) as bar:
+            inputs = {"data": self.rows_digest, "starting model": fingerprint(self.policy.actor, self.task.tokenizer)}
+            done = self._restore(inputs)
+            with Monitor(run, done) as monitor, run.progress() as bar:
                 row = bar.add_task(config.command, total=config.steps, completed=done)
                 if not done:
-                    self._evaluate(0, monitor)
+                    self._evaluate(0, monitor, bar)
                 for step in range(done + 1, config.steps + 1):
                     last = step == config.steps
                     monitor.log_step(*self.step(step))
                     if last or step % config.eval_every == 0:
-                        self._evaluate(step, monitor)
+                        self._evaluate(step, monitor, bar)
                     if config.save_every and (last or step % config.save_every == 0):
                         monitor.flush()
-                        state = {"step": step, "data": self.data_digest, "logs": run.sizes()}
+                        state = {"step": step, "inputs": inputs, "logs": run.sizes()}
                         checkpoint.save(run.folder, self.policy.parameters, self.optimizer, state)
                     bar.advance(row)
             self.policy.export(run.folder / "final", self.task.tokenizer)
@@ -105,17 +105,17 @@ class Trainer(ABC):
             torch.cuda.synchronize()
         self.times[f"time/{phase}"] = self.times.get(f"time/{phase}", 0) + time.perf_counter() - start
 
-    def _evaluate(self, step: int, monitor: Monitor) -> None:
+    def _evaluate(self, step: int, monitor: Monitor, bar: Progress) -> None:
         if self.eval_examples:
-            metrics, _ = evaluate(self.task, self.policy.actor, self.eval_examples, self.config.eval_samples)
+            metrics, _ = evaluate(self.task, self.policy.actor, self.eval_examples, self.config.eval_samples, bar)
             monitor.log_eval({"step": step, **metrics, "skipped_prompts": self.eval_skipped})
 
-    def _restore(self) -> int:
+    def _restore(self, inputs: dict[str, str]) -> int:
         """Go back to the last checkpoint, or to the start, and return the number of steps that it has made."""
         run, folder = self.run, checkpoint.latest(self.run.folder)
-        state = checkpoint.read_state(folder) if folder else {"step": 0, "data": self.data_digest, "logs": {}}
-        if state["data"] != self.data_digest:
-            raise UserError(f"cannot resume {run.folder}: the rows of its data have changed")
+        state: Line = checkpoint.read_state(folder) if folder else {"step": 0, "inputs": inputs, "logs": {}}
+        if changed := [name for name in inputs if inputs[name] != state["inputs"][name]]:
+            raise UserError(f"cannot resume {run.folder}: its {changed[0]} has changed")
         finished = (run.folder / "final").exists()
         if finished and state["step"] < run.saved["steps"]:
             raise UserError(f"cannot extend {run.folder}: it has no checkpoint of its last step")

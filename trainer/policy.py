@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -41,16 +42,17 @@ class Policy:
 
     def __init__(self, config: TrainConfig, *, keep_start: bool = False) -> None:
         self.config, self.dtype = config, compute_dtype(config)
-        self.sharded = config.fsdp and PartialState().num_processes > 1
+        fsdp = config.fsdp or parse_flag_from_env("ACCELERATE_USE_FSDP")
+        self.sharded = fsdp and PartialState().num_processes > 1
         master_dtype = self.dtype if config.lora_rank else torch.float32  # PEFT keeps adapters in float32.
         self.inner = self._build(master_dtype).train()
-        self.actor = self._build(self.dtype) if self.sharded or master_dtype != self.dtype else self.inner
-        self._start = load(config) if keep_start and not config.lora_rank else None
         if config.gradient_checkpointing:
             enable = getattr(self.inner, "activation_checkpointing_enable", self.inner.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
-        self.model = self._distribute(self.inner)
+        self.model = self._distribute(self.inner)  # Sharding comes first, to make room for the copies.
         self.parameters = {name: p for name, p in self.inner.named_parameters() if p.requires_grad}
+        self.actor = self._build(self.dtype) if self.sharded or master_dtype != self.dtype else self.inner
+        self._start = load(config) if keep_start and not config.lora_rank else None
 
     def refresh_actor(self) -> None:
         if self.actor is not self.inner:
@@ -91,9 +93,8 @@ class Policy:
             return model
         torch.manual_seed(self.config.seed)
         alpha = self.config.lora_alpha or 2 * rank
-        return get_peft_model(
-            model, LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
-        )
+        lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
+        return get_peft_model(model, lora)
 
     def _distribute(self, model: Any) -> nn.Module:
         world = PartialState()

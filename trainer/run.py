@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 from accelerate import PartialState
 from filelock import FileLock, Timeout
+from rich.progress import Progress
 
-from opera_cli.terminal import UserError, say
+from opera_cli.terminal import UserError, progress_bar, say
 from opera_cli.values import to_json
 from opera_cli.writers import atomic_path
 
@@ -53,7 +54,7 @@ class Run:
                     held.enter_context(FileLock(self.folder / ".lock", blocking=False))
                 except Timeout as error:
                     raise UserError(f"{self.folder} is in use by another run") from error
-                self._check()  # Another run may have come and gone while the model loaded.
+                self.saved = self._check()  # Another run may have come and gone while the model loaded.
             yield
         self.world.wait_for_everyone()
 
@@ -80,6 +81,9 @@ class Run:
     def say(self, message: str) -> None:
         if self.world.is_main_process:
             say(message)
+
+    def progress(self) -> Progress:
+        return progress_bar(disable=not self.world.is_main_process)
 
     def _check(self) -> dict[str, Any]:
         """The settings of the run that is being resumed; none for a new one."""

@@ -116,7 +116,10 @@ def _write(model: nn.Module, drafts: list[Draft], choose: Callable[[Tensor, Tens
 class _Decoder:
     """A left-padded batch in the model's own cache. `logits_BV` predicts each row's next token."""
 
-    def __init__(self, model: nn.Module, contexts: list[tuple[int, ...]]) -> None:
+    logits_BV: Tensor
+    positions_B1: Tensor
+
+    def __init__(self, model: Any, contexts: list[tuple[int, ...]]) -> None:
         self.model = model
         self.tensor = lambda values, dtype=torch.int64: torch.tensor(values, dtype=dtype, device=model.device)
         distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
@@ -161,7 +164,7 @@ class _Growing(DynamicLayer):
     """A full-attention cache layer that writes into spare room, where the stock one concatenates at every step."""
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self.buffers = [layer.keys, layer.values]
 
     def update(self, key_BHTD: Tensor, value_BHTD: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -3,13 +3,14 @@
 All prompts of a batch go through these rounds together, and the branches of a round share one prefill.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from accelerate.utils import gather_object
 
-from opera_cli.terminal import UserError, progress_bar
+from opera_cli.terminal import UserError
 from opera_cli.values import decoder
 from opera_kernels import rewards
 
@@ -29,8 +30,11 @@ class Trace:
     reflections: int = 0
     ended: bool = False  # The model has closed its reasoning, or its turn.
 
+    def has_room(self, budget: int) -> bool:
+        return not self.ended and len(self.ids) < budget
 
-class Stretch(Draft):
+
+class Stretch(Draft, ABC):
     """More reasoning. It ends early where the model writes the closing tag or ends its turn."""
 
     def __init__(self, task: Task, trace: Trace, budget: int, member: int) -> None:
@@ -45,8 +49,9 @@ class Stretch(Draft):
         self.ended = self.stopped or self.task.layout.close_tag in tail.rpartition(self.task.layout.open_tag)[2]
         self.stopped = self.ended or self.reached(self.task.decode(self.ids[-TAIL:]))
 
+    @abstractmethod
     def reached(self, tail: str) -> bool:
-        raise NotImplementedError
+        """Whether the stretch is complete, given the text of its last tokens."""
 
     def add_to(self, trace: Trace) -> None:
         trace.ids += [token for token in self.ids if token not in self.stop_ids]
@@ -84,7 +89,7 @@ def synthesize(config: SynthConfig, *, resume: bool = False) -> None:
         run.begin({FILE: size})
         left = [example for example in kept if example.number > last]
         chunk = max(1, config.sample_batch // config.branches) * run.world.num_processes
-        with progress_bar(disable=not run.world.is_main_process) as bar:
+        with run.progress() as bar:
             for start in bar.track(range(0, len(left), chunk), description="synth"):
                 rows = gather_object(write_traces(task, config, model, share(left[start : start + chunk])))
                 run.append(FILE, sorted(rows, key=lambda row: row["row"]))
@@ -102,19 +107,19 @@ def write_traces(task: Task, config: SynthConfig, model: Any, examples: Sequence
         sample(model, drafts, batch=batch, temperature=heat, top_k=config.top_k, top_p=config.top_p)
 
     traces = [Trace(example, task.ids(task.opening(example.prompt))) for example in examples]
-    while going := [
-        t for t in traces if not t.ended and len(t.ids) < budget and t.reflections < config.max_reflections
-    ]:
+    going = traces
+    for _ in range(config.max_reflections):
         brakes = [UntilKeyword(task, trace, budget, 0) for trace in going]
         write(brakes)
         for trace, brake in zip(going, brakes, strict=True):
             brake.add_to(trace)
-        braked = [trace for trace in going if not trace.ended and len(trace.ids) < budget]
-        forks = [[Paragraph(task, trace, budget, i + 1) for i in range(config.branches)] for trace in braked]
+        going = [trace for trace in going if trace.has_room(budget)]
+        forks = [[Paragraph(task, trace, budget, i + 1) for i in range(config.branches)] for trace in going]
         write([branch for fork in forks for branch in fork])
-        for trace, fork in zip(braked, forks, strict=True):
+        for trace, fork in zip(going, forks, strict=True):
             max(fork, key=lambda branch: branch.logprob / len(branch.ids)).add_to(trace)  # The lowest perplexity.
             trace.reflections += 1
+        going = [trace for trace in going if trace.has_room(budget)]
     items = [task.sample(trace.example, trace.ids) for trace in traces]
     answers = [_answer(task, trace, item) for trace, item in zip(traces, items, strict=True)]
     write(answers)

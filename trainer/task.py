@@ -102,7 +102,10 @@ class Task:
             elif self.layout.close_tag in before:
                 completion = opening + completion
         with blame(row.where):
-            return self.sample(example, completion)
+            item = self.sample(example, completion)
+        if (highest := item.ids.max()) >= len(self.tokenizer):
+            raise UserError(f"{row.where}: expected token ids below {len(self.tokenizer)}, got {highest}")
+        return item
 
     def continued(self, item: rewards.Sample, draft: Draft) -> rewards.Sample:
         """The sample that `item` has become through a draft on one of its contexts."""

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from opera_kernels import ref_logprob
-from opera_kernels.scoring import Ids
+from opera_kernels.scoring import EMPTY, Ids
 
 from .checkpoint import whole
 from .config import TrainConfig
@@ -42,7 +42,7 @@ def micro_batches(terms: Sequence[Term], budget: int) -> list[list[Term]]:
     A term is never split, so one that exceeds the budget goes alone.
     """
     batches: list[list[Term]] = []
-    used, previous = 0, np.empty(0)
+    used, previous = 0, EMPTY
     for term in sorted(terms, key=lambda term: term.temperature):
         ids = np.concatenate([term.context, term.target])
         overlap = min(len(ids), len(previous))

@@ -31,6 +31,7 @@ CASES = {
     "fsdp_one_group": JEPO | {"fsdp": True, "prompts_per_step": 1},
     "fsdp_lora": JEPO | {"fsdp": True, "lora_rank": 2},
 }
+BF16 = {"reward": "logprob", "algorithm": "rloo", "kl": 0, "fsdp": True, "gradient_checkpointing": True}
 
 
 def one_step(model_dir, folder, settings):
@@ -91,6 +92,13 @@ def test_two_processes_give_one_processes_metrics_and_gradient(launched, model_d
         torch.testing.assert_close(found, expected, check_device=False)
 
 
+def test_sharded_bf16_compute_gives_float32_gradients_near_the_exact_ones(launched, model_dir, tmp_path):
+    gradients = torch.load(launched / "0" / "bf16.pt")[1], one_step(model_dir, tmp_path, BF16)[1]
+    found, exact = (torch.cat([gradient.flatten().cpu() for gradient in own.values()]) for own in gradients)
+    assert found.dtype == torch.float32
+    assert 0 < (found - exact).norm() < 0.1 * exact.norm()  # bf16 keeps 8 bits, and advantages are differences.
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the two processes sample on the CPU")
 def test_a_sharded_run_samples_resumes_and_saves_as_one_process_does(launched, model_dir, tmp_path):
     whole_runs(model_dir, tmp_path, tmp_path)
@@ -106,7 +114,7 @@ def test_a_sharded_run_samples_resumes_and_saves_as_one_process_does(launched, m
 if __name__ == "__main__":
     model_dir, folder = map(Path, sys.argv[1:])
     own = folder / os.environ["RANK"]
-    for case, settings in CASES.items():
+    for case, settings in (CASES | {"bf16": BF16 | {"dtype": "bfloat16"}}).items():
         torch.save(one_step(model_dir, own, settings), own / f"{case}.pt")
     os.chdir(own)  # Each process writes its own copy of the data, under the same name.
     whole_runs(model_dir, Path(), folder, fsdp=True)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from opera_cli.terminal import UserError
+from tests.tiny import tiny_model
 from tests.trainer.support import ROWS, make_config, read_rows, without_times, write_rows
 from trainer.cli import execute
 from trainer.config import RlConfig, SftConfig
@@ -27,6 +28,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+def shape(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and "tensorboard" not in path.parts)
+    return frozenset((path.relative_to(folder), path.stat().st_size) for path in files)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="bit-equal on the CPU only")
 @pytest.mark.parametrize(
     "kind, settings, stride",
@@ -40,11 +46,8 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_bits(model_dir, tmp_path,
     # Four rows at two a step: the checkpoints fall mid-epoch, at the epoch's end, and in the next epoch.
     held_out = write_rows(tmp_path / "held.jsonl", ROWS[4:])
     settings |= {"steps": 3, "save_every": 1, "eval_data": held_out, "eval_every": 2, "eval_samples": 2}
-    config, run, moments = (
-        make_config(model_dir, tmp_path, kind, ROWS[:4], max_new_tokens=4, **settings),
-        tmp_path / "run",
-        [],
-    )
+    config = make_config(model_dir, tmp_path, kind, ROWS[:4], max_new_tokens=4, **settings)
+    run, moments = tmp_path / "run", []
 
     def photographed(call):
         def wrapper(*args, **kwargs):
@@ -59,12 +62,7 @@ def test_a_run_killed_at_any_write_resumes_to_the_same_bits(model_dir, tmp_path,
         execute(config)
     expected = outcome(run)
     assert [line["step"] for line in expected[0]["eval.jsonl"]] == [0, 2, 3]
-    distinct = {
-        tuple(
-            sorted((str(p.relative_to(m)), len(data)) for p, data in contents(m).items() if "events" not in p.name)
-        ): m
-        for m in moments
-    }
+    distinct = {shape(folder): folder for folder in moments}
     assert len(distinct) > 15
     for folder in list(distinct.values())[::stride]:
         if (folder / "metrics.jsonl").exists() and not (folder / "final").exists():
@@ -117,13 +115,16 @@ def test_two_runs_cannot_share_a_folder(model_dir, tmp_path):
         late.train()
 
 
-def test_a_checkpoint_of_other_data_or_another_format_is_refused(model_dir, tmp_path):
-    config = make_config(model_dir, tmp_path, SftConfig)
+def test_a_checkpoint_of_other_inputs_or_another_format_is_refused(model_dir, tmp_path):
+    config = make_config(shutil.copytree(model_dir, tmp_path / "model"), tmp_path, SftConfig)
     execute(config)
     (folder,) = (tmp_path / "run" / "checkpoints").iterdir()
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
+    tiny_model(seed=1).save_pretrained(config.model)
+    with pytest.raises(UserError, match="its starting model has changed"):
+        execute(replace(config, steps=3), resume=True)
     write_rows(Path(config.data), ROWS[1:])
-    with pytest.raises(UserError, match="rows of its data have changed"):
+    with pytest.raises(UserError, match="its data has changed"):
         execute(replace(config, steps=3), resume=True)
     (folder / "state.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(UserError, match="expected checkpoint format 1, got 2"):

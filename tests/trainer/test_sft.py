@@ -54,6 +54,10 @@ def test_the_loss_is_the_mean_over_the_steps_target_tokens(model, model_dir, tmp
     torch.testing.assert_close(found, {name: p.grad for name, p in model.named_parameters()}, check_device=False)
 
 
-def test_a_row_without_a_trace_among_traces_is_refused(model_dir, tmp_path):
-    with pytest.raises(UserError, match="row 1: the traces form of sft needs a completion"):
-        SftTrainer(make_config(model_dir, tmp_path, SftConfig, [ROW | {"completion": None}, ROW]))
+@pytest.mark.parametrize(
+    "completion, message",
+    [(None, "the traces form of sft needs a completion"), ([5, 999], r"expected token ids below \d+, got 999")],
+)
+def test_a_row_without_a_usable_trace_among_traces_is_refused(model_dir, tmp_path, completion, message):
+    with pytest.raises(UserError, match=f"row 1: {message}"):
+        SftTrainer(make_config(model_dir, tmp_path, SftConfig, [ROW | {"completion": completion}, ROW]))
