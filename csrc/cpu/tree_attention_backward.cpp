@@ -1,7 +1,7 @@
 // Tree attention's backward pass, in one sweep that rebuilds the softmax from its log-sum-exp.
 //
-// A thread takes one key head and one part of its tiles of panels. It alone adds to that part's key and value gradients,
-// in the order of the tiles, so results repeat bit for bit.
+// A thread takes one key head and one part of its tiles of panels. It alone adds to that part's key and value
+// gradients, in the order of the tiles, so results repeat bit for bit.
 #include "tree_math.h"
 
 namespace opera {
@@ -14,8 +14,8 @@ void add_to_keys(Matrix& gradient, Span span, const Vec* weights, Matrix& rows, 
   for (int64_t first = 0, wide; first < vectors; first += wide) {
     wide = vectors - first == 4 ? 2 : kWide;  // a lone vector would wait for its loads
     Vec* to = gradient.buffer.vectors() + span.start * stride + first;
-    with_vectors(std::min(wide, vectors - first), [&](auto n) {
-      product<n()>(factors, kRows, 1, rows.buffer.vectors() + first, stride, span.stop - span.start, count,
+    with_vectors(std::min(wide, vectors - first), [&](auto width) {
+      product<width()>(factors, kRows, 1, rows.buffer.vectors() + first, stride, span.stop - span.start, count,
                    [to, stride](int64_t c, int n, Vec sum) { to[c * stride + n] += sum; });
     });
   }
@@ -42,11 +42,15 @@ struct Gradient {
     if (softcap) cap<N>(softcap, span, scores, dscores);
     hide<N>(panel, block, span, scores);
     for (int c = span.start; c < span.stop; ++c) {
-      for (int n = 0; n < N; ++n) dscores[c * kWide + n] *= scores[c * kWide + n] = exp2(scores[c * kWide + n] - lse[n]);
+      for (int n = 0; n < N; ++n) {
+        scores[c * kWide + n] = exp2(scores[c * kWide + n] - lse[n]);
+        dscores[c * kWide + n] *= scores[c * kWide + n];
+      }
     }
     add_to_keys(dvalue, span, scores, dout_rows, panel.rows);
     add_to_keys(dkey, span, dscores, query_rows, panel.rows);
-    add_weighted<N>(block.key, span, dscores, dquery.vectors());
+    weighted_sum<N>(block.key, span, dscores,
+                    [to = dquery.vectors()](int64_t d, int n, Vec sum) { to[d * kWide + n] += sum; });
   }
 };
 
@@ -60,22 +64,17 @@ class Worker {
         states_(panels, Gradient(tree_.size, rows_.width)) {}
 
   void run(const KeyFinder& finder, int64_t part, int64_t key_head, int64_t first_panel, int64_t panels) {
-    Viewers viewers;
     for (int64_t p = 0; p < panels; ++p) {
       states_[p].panel.place(tree_, key_head, first_panel + p);
-      viewers.include(states_[p].panel.viewers);
       begin(states_[p]);
     }
-    finder.for_each_block(attention_, key_head, viewers, block_, [&] {
-      dkey_.buffer.clear(), dvalue_.buffer.clear();
-      for (int64_t p = 0; p < panels; ++p) {
-        Gradient& state = states_[p];
-        const Span span = block_.span(state.panel.viewers);
-        if (span.start == span.stop) continue;
-        with_vectors(ceil_div(state.panel.rows, kLanes),
-                     [&](auto n) { state.absorb<n()>(block_, span, tree_.softcap, dkey_, dvalue_); });
-      }
-      scatter(part, key_head);
+    const auto absorb = [&](auto n, Gradient& state, Span span) {
+      state.absorb<n()>(block_, span, tree_.softcap, dkey_, dvalue_);
+    };
+    const int64_t offset = (part * tree_.tokens * tree_.key_heads + key_head) * tree_.size;
+    finder.walk(attention_, key_head, states_.data(), panels, block_, absorb, [&] {
+      scatter(dkey_, tree_.scale, gradients_.dkey + offset);
+      scatter(dvalue_, 1, gradients_.dvalue + offset);
     });
     for (int64_t p = 0; p < panels; ++p) finish(states_[p]);
   }
@@ -93,28 +92,29 @@ class Worker {
       state.delta[r / kLanes][r % kLanes] = gradients_.delta[query * tree_.heads + head] = reduce_sum(sum);
       state.lse[r / kLanes][r % kLanes] = attention_.lse[query * tree_.heads + head] * kLog2E;
     }
-    to_columns(state.query_rows, tree_.scale * kLog2E, state.query.vectors());
-    to_columns(state.dout_rows, 1, state.dout.vectors());
+    to_columns(state.query_rows, tree_.scale * kLog2E, state.query);
+    to_columns(state.dout_rows, 1, state.dout);
     state.dquery.clear();
   }
 
-  void scatter(int64_t part, int64_t key_head) {
-    const int64_t size = tree_.size;
-    const float scale = tree_.scale;
+  // Moves the block's gradient into its keys' places, and leaves zeros.
+  void scatter(Matrix& gradient, float factor, float* heads) {
+    const int64_t size = tree_.size, stride = tree_.key_heads * size;
     for (int c = 0; c < block_.count; ++c) {
-      const int64_t start = ((part * tree_.tokens + block_.index[c]) * tree_.key_heads + key_head) * size;
-      const float *dkey = dkey_[c], *dvalue = dvalue_[c];
-      for (int64_t d = 0; d < size; ++d) gradients_.dkey[start + d] += dkey[d] * scale;
-      for (int64_t d = 0; d < size; ++d) gradients_.dvalue[start + d] += dvalue[d];
+      prefetch(heads + block_.index[std::min(c + kAhead, block_.count - 1)] * stride, size);
+      float *from = gradient[c], *to = heads + block_.index[c] * stride;
+#pragma omp simd
+      for (int64_t d = 0; d < size; ++d) to[d] += from[d] * factor;
     }
+    gradient.buffer.clear();
   }
 
   void finish(Gradient& state) {
     const Panel& panel = state.panel;
-    Vec scale[kWide];
-    std::fill_n(scale, kWide, splat(tree_.scale));
-    to_rows(state.dquery.vectors(), scale, rows_);
-    for (int r = 0; r < panel.rows; ++r) rows_.drain(r, gradients_.dquery.at(panel.query[r], panel.head[r]));
+    to_rows(state.dquery, rows_);
+    for (int r = 0; r < panel.rows; ++r) {
+      rows_.drain(r, tree_.scale, gradients_.dquery.at(panel.query[r], panel.head[r]));
+    }
   }
 
   const Attention<T>& attention_;
@@ -131,8 +131,8 @@ template <Isa isa, class T>
 void attend_backward(const Attention<T>& attention, const AttentionGradients<T>& gradients, int threads) {
   const KeyFinder finder(attention.tree);
   const int64_t per_head = panels_of_a_head(attention.tree), parts = gradients.parts;
-  // Parts take turns at the tiles, at least four each, so that they get equal work.
-  const int64_t tile = std::clamp<int64_t>(per_head / (4 * parts), 1, kPanels);
+  // Parts take turns at the tiles, about four or more each, so that they get equal work.
+  const int64_t tile = std::clamp<int64_t>(ceil_div(per_head, parts == 1 ? 1 : 4 * parts), 1, kPanels);
   const auto make = [&] { return Worker<T>(attention, gradients, tile); };
   share_out(attention.tree.key_heads * parts, threads, make, [&](Worker<T>& worker, int64_t task) {
     const int64_t key_head = task / parts, part = task % parts;

@@ -29,13 +29,14 @@ struct Softmax {
     for (int c = span.start; c < span.stop; ++c) {
       for (int n = 0; n < N; ++n) sum[n] += scores[c * kWide + n] = exp2(scores[c * kWide + n] - new_top[n]);
     }
-    Vec* columns = out.vectors();
+    Vec shrink[N];
     for (int n = 0; n < N; ++n) {
-      const Vec shrink = exp2(top[n] - new_top[n]);
-      top[n] = new_top[n], total[n] = total[n] * shrink + sum[n];
-      for (int64_t d = 0; d < block.value.size; ++d) columns[d * kWide + n] *= shrink;
+      shrink[n] = exp2(top[n] - new_top[n]);
+      top[n] = new_top[n], total[n] = total[n] * shrink[n] + sum[n];
     }
-    add_weighted<N>(block.value, span, scores, columns);
+    weighted_sum<N>(block.value, span, scores, [&shrink, to = out.vectors()](int64_t d, int n, Vec part) {
+      to[d * kWide + n] = to[d * kWide + n] * shrink[n] + part;
+    });
   }
 };
 
@@ -48,32 +49,23 @@ class Worker {
         states_(panels, Softmax(rows_.width)) {}
 
   void run(const KeyFinder& finder, int64_t key_head, int64_t first_panel, int64_t panels) {
-    Viewers viewers;
-    for (int64_t p = 0; p < panels; ++p) {
-      states_[p].panel.place(tree_, key_head, first_panel + p);
-      viewers.include(states_[p].panel.viewers);
-      begin(states_[p]);
-    }
-    finder.for_each_block(attention_, key_head, viewers, block_, [&] {
-      for (int64_t p = 0; p < panels; ++p) {
-        Softmax& state = states_[p];
-        const Span span = block_.span(state.panel.viewers);
-        if (span.start == span.stop) continue;
-        with_vectors(ceil_div(state.panel.rows, kLanes), [&](auto n) { state.absorb<n()>(block_, span, tree_.softcap); });
-      }
-    });
+    for (int64_t p = 0; p < panels; ++p) states_[p].panel.place(tree_, key_head, first_panel + p);
+    for (int64_t p = 0; p < panels; ++p) begin(states_[p], states_[std::min(p + 1, panels - 1)].panel);
+    const auto absorb = [&](auto n, Softmax& state, Span span) { state.absorb<n()>(block_, span, tree_.softcap); };
+    finder.walk(attention_, key_head, states_.data(), panels, block_, absorb, [] {});
     for (int64_t p = 0; p < panels; ++p) finish(states_[p]);
   }
 
  private:
-  void begin(Softmax& state) {
+  void begin(Softmax& state, const Panel& next) {
     const Panel& panel = state.panel;
     float sinks[kRows];
     for (int r = 0; r < kRows; ++r) {
+      prefetch(attention_.query.at(next.query[r], next.head[r]), tree_.size);
       rows_.fill(r, attention_.query.at(panel.query[r], panel.head[r]));
       sinks[r] = tree_.sinks ? tree_.sinks[panel.head[r]] * kLog2E : -kInfinity;
     }
-    to_columns(rows_, tree_.scale * kLog2E, state.query.vectors());
+    to_columns(rows_, tree_.scale * kLog2E, state.query);
     state.out.clear();
     for (int n = 0; n < kWide; ++n) {
       state.top[n] = max(load(sinks + n * kLanes), splat(kFloor));
@@ -83,15 +75,11 @@ class Worker {
 
   void finish(Softmax& state) {
     const Panel& panel = state.panel;
-    Vec inverse[kWide];
-    for (int n = 0; n < kWide; ++n) {
-      state.total[n] = state.total[n] == 0.0f ? splat(1) : state.total[n];
-      inverse[n] = 1.0f / state.total[n];
-    }
-    to_rows(state.out.vectors(), inverse, rows_);
+    to_rows(state.out, rows_);
     for (int r = 0; r < panel.rows; ++r) {
-      rows_.drain(r, attention_.out.at(panel.query[r], panel.head[r]));
-      const float top = state.top[r / kLanes][r % kLanes], total = state.total[r / kLanes][r % kLanes];
+      const float top = state.top[r / kLanes][r % kLanes], sum = state.total[r / kLanes][r % kLanes];
+      const float total = sum == 0 ? 1 : sum;  // a row that sees nothing
+      rows_.drain(r, 1 / total, attention_.out.at(panel.query[r], panel.head[r]));
       attention_.lse[panel.query[r] * tree_.heads + panel.head[r]] = (top + std::log2(total)) * kLn2;
     }
   }

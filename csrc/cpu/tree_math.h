@@ -1,10 +1,8 @@
 // The arithmetic between a panel and a block. Scores are in base 2.
 //
-// A panel's rows lie along the lanes of its N vectors: its queries are [D][kWide] vectors, and its scores are
-// [keys][kWide]. So the softmax needs no sum across lanes, and keys and values are broadcast with no transposition.
+// N of the panel's vectors are in use. Its queries, as columns, are [D][kWide] vectors, and its scores [keys][kWide].
 #pragma once
 
-#include "../rows.h"
 #include "tree_tiles.h"
 
 namespace opera {
@@ -13,41 +11,6 @@ namespace {
 // The maximum of a row that has seen nothing yet. It is finite, so that 2^(-inf - kFloor) is 0.
 constexpr float kFloor = -1e30f;
 
-// Calls body(n) with a compile-time n = min(count, kWide).
-template <class Body>
-OPERA_INLINE void with_vectors(int64_t count, Body body) {
-  static_assert(kWide == 3);
-  if (count >= 3) return body(std::integral_constant<int, 3>{});
-  if (count == 2) return body(std::integral_constant<int, 2>{});
-  body(std::integral_constant<int, 1>{});
-}
-
-// For each m < count, a multiple of kStep, and n < N, calls finish(m, n, sum) with the sum over k < depth of
-// a[m * stride_m + k * stride_k] * b[k * stride_b + n].
-template <int N, class Finish>
-__attribute__((noinline)) void product(const float* a, int64_t stride_m, int64_t stride_k, const Vec* b,
-                                       int64_t stride_b, int64_t count, int64_t depth, Finish finish) {
-  // Enough sums to keep two FMA units busy, and no more than the registers hold.
-  constexpr int M = N == 1 || kIsa == Isa::avx512 ? kStep : kStep / 2;
-  for (int64_t first = 0; first < count; first += M) {
-    Vec sums[M][N] = {};
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
-      for (int m = 0; m < M; ++m) {
-        const Vec factor = splat(a[(first + m) * stride_m + k * stride_k]);
-#pragma GCC unroll 3
-        for (int n = 0; n < N; ++n) sums[m][n] += factor * b[k * stride_b + n];
-      }
-    }
-#pragma GCC unroll 8
-    for (int m = 0; m < M; ++m) {
-#pragma GCC unroll 3
-      for (int n = 0; n < N; ++n) finish(first + m, n, sums[m][n]);
-    }
-  }
-}
-
 // scores[c] = heads[c] . columns, for the keys of a span.
 template <int N>
 void dot_products(Matrix& heads, Span span, const Vec* columns, Vec* scores) {
@@ -55,19 +18,11 @@ void dot_products(Matrix& heads, Span span, const Vec* columns, Vec* scores) {
              [to = scores + span.start * kWide](int64_t c, int n, Vec sum) { to[c * kWide + n] = sum; });
 }
 
-// columns += the sum of heads[c] * weights[c] over the keys of a span.
-template <int N>
-void add_weighted(Matrix& heads, Span span, const Vec* weights, Vec* columns) {
+// Calls finish(d, n, sum) with each vector of the sum of heads[c] * weights[c] over the keys of a span.
+template <int N, class Finish>
+void weighted_sum(Matrix& heads, Span span, const Vec* weights, Finish finish) {
   product<N>(heads[span.start], 1, heads.stride, weights + span.start * kWide, kWide, heads.width,
-             span.stop - span.start, [columns](int64_t d, int n, Vec sum) { columns[d * kWide + n] += sum; });
-}
-
-inline Vec tanh(Vec x) {
-  const Vec z = x * x, size = max(x, -x), decay = exp2(size * (-2 * kLog2E));
-  // Near zero 1 - decay cancels, and the soft cap would magnify the loss.
-  const Vec series = x + x * z * (-1.0f / 3 + z * (2.0f / 15 + z * (-17.0f / 315 + z * (62.0f / 2835))));
-  const Vec ratio = (1.0f - decay) / (1.0f + decay);
-  return size < 0.3f ? series : x < 0.0f ? -ratio : ratio;
+             span.stop - span.start, finish);
 }
 
 // Applies the soft cap to `scores`, and its slope to `dscores` if there are any.
@@ -94,31 +49,28 @@ void hide(const Panel& panel, const Block& block, Span span, Vec* scores) {
   }
 }
 
-// columns[d][r] = rows[r][d] * factor
-inline void to_columns(Matrix& rows, float factor, Vec* columns) {
-  const int64_t stride = rows.stride, size = rows.size;
-  for (int n = 0; n < kWide; ++n) {
-    const float* from = rows[n * kLanes];
-    for (int64_t d = 0; d < size; ++d) {
-      Vec column;
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) column[lane] = from[lane * stride + d];
-      columns[d * kWide + n] = column * factor;
+// to[j][i] = from[i][j] * factor, in squares of four, which every instruction set shuffles within a register.
+inline void transpose(const float* from, int64_t from_stride, int64_t is, int64_t js, float factor, float* to,
+                      int64_t to_stride) {
+  using Quad = float __attribute__((vector_size(16)));
+  const auto low = [](Quad a, Quad b) { return Quad{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Quad a, Quad b) { return Quad{a[2], b[2], a[3], b[3]}; };
+  for (int64_t i = 0; i < is; i += 4) {
+    for (int64_t j = 0; j < js; j += 4) {
+      const auto row = [&](int k) { return read<Quad>(from + (i + k) * from_stride + j) * factor; };
+      const Quad a = low(row(0), row(2)), b = low(row(1), row(3)), c = high(row(0), row(2)), d = high(row(1), row(3));
+      const Quad columns[] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+      for (int k = 0; k < 4; ++k) write(to + (j + k) * to_stride + i, columns[k]);
     }
   }
 }
 
-// rows[r][d] = columns[d][r] * factor[r]
-inline void to_rows(const Vec* columns, const Vec* factor, Matrix& rows) {
-  const int64_t stride = rows.stride, size = rows.size;
-  for (int n = 0; n < kWide; ++n) {
-    float* to = rows[n * kLanes];
-    for (int64_t d = 0; d < size; ++d) {
-      const Vec column = columns[d * kWide + n] * factor[n];
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) to[lane * stride + d] = column[lane];
-    }
-  }
+inline void to_columns(Matrix& rows, float factor, Buffer& columns) {
+  transpose(rows[0], rows.stride, kRows, rows.width, factor, reinterpret_cast<float*>(columns.vectors()), kRows);
+}
+
+inline void to_rows(Buffer& columns, Matrix& rows) {
+  transpose(reinterpret_cast<float*>(columns.vectors()), kRows, rows.width, kRows, 1, rows[0], rows.stride);
 }
 
 }  // namespace

@@ -10,36 +10,24 @@
 #include <vector>
 
 #include "../tree_attention.h"
-#include "simd.h"
+#include "panels.h"
 
 namespace opera {
 namespace {
 
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
-// Vectors in a panel: with four broadcast values, twelve sums fill AVX2's sixteen registers exactly.
-constexpr int kWide = 3;
-constexpr int kRows = kWide * kLanes;
 // Keys in a block. A panel's scores against them stay in the L1 cache.
 constexpr int kKeys = 128;
 // Panels that share a block, at most. Their state stays in the L2 cache.
 constexpr int64_t kPanels = 16;
-// Keys, and the elements of a head, are handled in multiples of this.
-constexpr int kStep = 8;
+// Keys between the one being copied and the one being fetched. Their addresses are beyond a hardware prefetcher.
+constexpr int kAhead = 8;
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// Vectors of zeros, aligned for the instruction set.
-struct Buffer {
-  struct alignas(sizeof(Vec)) Item {
-    Vec value;
-  };
-  std::vector<Item> items;
-
-  explicit Buffer(int64_t vectors) : items(vectors) {}
-  Vec* vectors() { return &items[0].value; }
-  void clear() { std::memset(items.data(), 0, items.size() * sizeof(Item)); }
-};
+template <class T>
+OPERA_INLINE void prefetch(const T* head, int64_t size) {
+  for (int64_t d = 0; d < size; d += 64 / sizeof(T)) __builtin_prefetch(head + d);
+}
 
 // Heads in float32, one a row, padded with zeros.
 struct Matrix {
@@ -55,7 +43,7 @@ struct Matrix {
   float* operator[](int64_t row) { return reinterpret_cast<float*>(buffer.vectors()) + row * stride; }
 
   template <class T>
-  void fill(int64_t row, const T* head) {
+  OPERA_INLINE void fill(int64_t row, const T* head) {
     float* to = (*this)[row];
     const int64_t count = size;
     int64_t d = 0;
@@ -64,12 +52,12 @@ struct Matrix {
   }
 
   template <class T>
-  void drain(int64_t row, T* head) {
+  void drain(int64_t row, float factor, T* head) {
     const float* from = (*this)[row];
     const int64_t count = size;
     int64_t d = 0;
-    for (; d + kLanes <= count; d += kLanes) store(head + d, load(from + d));
-    if (d < count) store(head + d, load(from + d), count - d);
+    for (; d + kLanes <= count; d += kLanes) store(head + d, load(from + d) * factor);
+    if (d < count) store(head + d, load(from + d) * factor, count - d);
   }
 };
 
@@ -112,7 +100,9 @@ struct Panel {
   }
 };
 
-inline int64_t panels_of_a_head(const Tree& tree) { return ceil_div(tree.queries * tree.heads / tree.key_heads, kRows); }
+inline int64_t panels_of_a_head(const Tree& tree) {
+  return ceil_div(tree.queries * tree.heads / tree.key_heads, kRows);
+}
 
 // The keys [start, stop) of a block that a panel must visit. Those before `masked` are visible to all its rows.
 struct Span {
@@ -126,6 +116,23 @@ struct Block {
   Matrix key, value;
 
   explicit Block(int64_t size) : key(kKeys, size), value(kKeys, size) {}
+
+  template <class T>
+  void gather(const Attention<T>& attention, int64_t key_head) {
+    for (int c = 0; c < count; ++c) {
+      const int32_t coming = index[std::min(c + kAhead, count - 1)];
+      prefetch(attention.key.at(coming, key_head), attention.tree.size);
+      prefetch(attention.value.at(coming, key_head), attention.tree.size);
+      key.fill(c, attention.key.at(index[c], key_head));
+      value.fill(c, attention.value.at(index[c], key_head));
+    }
+    // Nobody sees the padding, but it is multiplied by zero, so it must be finite.
+    for (int c = count; c % kStep; ++c) {
+      index[c] = end[c] = position[c] = 0;
+      std::fill_n(key[c], key.width, 0.0f);
+      std::fill_n(value[c], value.width, 0.0f);
+    }
+  }
 
   Span span(const Viewers& viewers) const {
     if (count % kStep == 0 && viewers.all_see(index[count - 1], low_end, low_position)) return {0, count, count};
@@ -146,22 +153,24 @@ class KeyFinder {
     for (int64_t j = 0; j < tree.tokens; ++j) reach_[j / kRun] = std::max(reach_[j / kRun], tree.ends[j]);
   }
 
-  // Fills `block` with those keys, in order, and calls visit() each time.
-  template <class T, class Visit>
-  void for_each_block(const Attention<T>& attention, int64_t key_head, Viewers viewers, Block& block,
-                      Visit visit) const {
-    for (int64_t next = 0; (next = find(attention.tree, viewers, next, block)), block.count > 0;) {
-      for (int c = 0; c < block.count; ++c) {
-        block.key.fill(c, attention.key.at(block.index[c], key_head));
-        block.value.fill(c, attention.value.at(block.index[c], key_head));
+  // Fills `block` with the keys that the states' panels see, in order. For each panel that sees some of a block, calls
+  // visit(n, state, span), where n is the panel's number of vectors as a compile-time constant.
+  template <class T, class State, class Visit, class After>
+  void walk(const Attention<T>& attention, int64_t key_head, State* states, int64_t panels, Block& block, Visit visit,
+            After after_block) const {
+    Viewers viewers;
+    for (int64_t p = 0; p < panels; ++p) viewers.include(states[p].panel.viewers);
+    for (int64_t next = 0; next <= viewers.last;) {
+      next = find(attention.tree, viewers, next, block);
+      if (block.count == 0) return;
+      block.gather(attention, key_head);
+      for (int64_t p = 0; p < panels; ++p) {
+        const Panel& panel = states[p].panel;
+        const Span span = block.span(panel.viewers);
+        if (span.start == span.stop) continue;
+        with_vectors(ceil_div(panel.rows, kLanes), [&](auto n) { visit(n, states[p], span); });
       }
-      // Nobody sees the padding, but it is multiplied by zero, so it must be finite.
-      for (int c = block.count; c % kStep; ++c) {
-        block.index[c] = block.end[c] = block.position[c] = 0;
-        std::fill_n(block.key[c], block.key.width, 0.0f);
-        std::fill_n(block.value[c], block.value.width, 0.0f);
-      }
-      visit();
+      after_block();
     }
   }
 

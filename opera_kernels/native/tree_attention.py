@@ -1,6 +1,7 @@
 """Launches the threaded SIMD kernels of tree attention in csrc/."""
 
 import math
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,7 @@ MAX_PARTS = 8
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor) -> None:
+    _C.prefer_huge_pages(out)
     _C.tree_attention_forward(*map(_whole_heads, (query, key, value)), options, out, lse, torch.get_num_threads())
 
 
@@ -35,13 +37,15 @@ def backward(
     threads = torch.get_num_threads()
     # The fewest parts of a key head's work that deal out evenly.
     parts = min(threads // math.gcd(threads, key.shape[1]), MAX_PARTS)
-    dkey_PSHD, dvalue_PSHD = lse.new_zeros(2, parts, *key.shape)
+    sums_2PSHD = lse.new_empty(2, parts, *key.shape)
+    _C.prefer_huge_pages(sums_2PSHD)
+    dkey_PSHD, dvalue_PSHD = sums_2PSHD.zero_()
     query, key, value, dout = map(_whole_heads, (query, key, value, dout))
     _C.tree_attention_backward(
         query, key, value, options, out, lse, dout, dquery, dkey_PSHD, dvalue_PSHD, delta, threads
     )
-    dkey.copy_(dkey_PSHD.sum(0))
-    dvalue.copy_(dvalue_PSHD.sum(0))
+    dkey.copy_(reduce(Tensor.add_, dkey_PSHD))
+    dvalue.copy_(reduce(Tensor.add_, dvalue_PSHD))
 
 
 def _whole_heads(x: Tensor) -> Tensor:

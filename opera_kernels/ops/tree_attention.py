@@ -93,6 +93,12 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise TypeError(f"expected query, key and value all in float32, bfloat16 or float16, got {dtypes}")
 
 
+def _check_devices(query: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != query.device:
+            raise ValueError(f"expected {name} on the query's device, {query.device}, got {tensor.device}")
+
+
 def _checked_options(
     query: Tensor,
     key: Tensor,
@@ -111,9 +117,7 @@ def _checked_options(
         _check_layout("positions", positions, key)
     if sinks is not None and (sinks.shape != query.shape[1:2] or not sinks.is_floating_point()):
         raise ValueError(f"expected floating sinks of shape [{query.shape[1]}], got {sinks.dtype} {list(sinks.shape)}")
-    for name, tensor in {"key": key, "value": value, "ends": ends, "positions": positions, "sinks": sinks}.items():
-        if tensor is not None and tensor.device != query.device:
-            raise ValueError(f"expected {name} on the query's device, {query.device}, got {tensor.device}")
+    _check_devices(query, key=key, value=value, ends=ends, positions=positions, sinks=sinks)
     if window is not None and window < 1:
         raise ValueError(f"expected a window of at least 1, got {window}")
     if scale is not None and not 0 < scale < math.inf:
@@ -150,7 +154,13 @@ def _forward(
 
 
 @_forward.register_fake
-def _results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _forward_fake(query: Tensor, key: Tensor, value: Tensor, ends: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    # One meta tensor among real ones also leads here, and would give a real result that nothing has written.
+    _check_devices(query, key=key, value=value, ends=ends, positions=rest[0], sinks=rest[1])
+    return _results(query)
+
+
+def _results(query: Tensor) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
 
 

@@ -31,7 +31,8 @@ def test_compiles_once_for_all_token_counts(device):
 
 @pytest.mark.gpu
 def test_never_waits_for_the_gpu_and_runs_on_the_callers_stream():
-    with torch.device("cuda", torch.cuda.device_count() - 1), torch.cuda.stream(torch.cuda.Stream(-1)):
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    with device, torch.cuda.stream(torch.cuda.Stream(device)):
         inputs, ends = [x.requires_grad_() for x in heads(200, 300)], trunk_and_branches(250, cuts=[99], length=50)
         assert_matches(*inputs, ends, window=40)
         torch.cuda.set_sync_debug_mode("error")
