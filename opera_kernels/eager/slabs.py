@@ -19,10 +19,11 @@ from torch import Tensor
 from opera_kernels.eager import onednn
 from opera_kernels.eager.rows import Scores, Upstream
 
-# A slab's rows, and its fewest and most columns. A CPU's should stay in the last cache. An accelerator's must give each
-# launch enough work, and cover the cost of reading and writing the hidden states' gradient once a slab.
-_CPU_SLAB = (1152, 512, 2048)
-_ACCELERATOR_SLAB = (16384, 1024, 8192)
+# A slab's most rows, the number of slabs to aim for, and their most columns. A CPU's should stay in the last cache.
+# An accelerator's must be wide enough to repay reading and writing the hidden states' gradient once a slab.
+_CPU_SLABS = (1152, 48, 2048)
+_ACCELERATOR_SLABS = (16384, 24, 8192)
+_NARROWEST = 512
 
 
 class Head(NamedTuple):
@@ -127,10 +128,10 @@ def recompute(
 
 
 def slab_shape(hidden_NH: Tensor, weight_VH: Tensor) -> tuple[int, int]:
-    """Rows and columns of the logits that exist at one time: about a 32nd of the vocabulary, within limits."""
-    height, narrowest, widest = _CPU_SLAB if hidden_NH.is_cpu else _ACCELERATOR_SLAB
+    """Rows and columns of the logits that exist at one time."""
+    height, count, widest = _CPU_SLABS if hidden_NH.is_cpu else _ACCELERATOR_SLABS
     # A multiple of 256 keeps every slab aligned, and made of whole tiles.
-    return height, min(max(len(weight_VH) // 32 // 256 * 256, narrowest), widest)
+    return height, min(max(len(weight_VH) // count // 256 * 256, _NARROWEST), widest)
 
 
 def slices(length: int, step: int) -> list[slice]:

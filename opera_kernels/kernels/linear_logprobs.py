@@ -1,8 +1,8 @@
 """An LM head whose logits stay in registers.
 
 A program multiplies one tile of R rows by C columns at a time. Forward, it writes each row's summary of the tile, and
-a second kernel merges a row's summaries from the left. Backward, it writes the tile's gradient into a slab, which cuBLAS
-multiplies into both gradients. Nothing is added atomically, so results repeat bit for bit.
+a second kernel merges a row's summaries from the left. Backward, it writes the tile's gradient into a slab, which
+cuBLAS multiplies into both gradients. Nothing is added atomically, so results repeat bit for bit.
 
 Float32 inputs have no tensor-core product to fuse with. They go through cuBLAS and the row kernel, a slab at a time.
 """

@@ -56,7 +56,7 @@ def _backward(
     column_C = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     word = tl.load(target + n)
     counted = word != ignore_index
-    x_C = tl.load(_row(logits, n, length, stride_b, stride_t) + column_C, (column_C < vocab) & counted, 0.0)
+    x_C = tl.load(_row(logits, n, length, stride_b, stride_t) + column_C, column_C < tl.where(counted, vocab, 0), 0.0)
     dx_C = gradient(x_C.to(tl.float32), column_C == word, n, counted, dlogp, dentropy, entropy, normaliser, scale)
     tl.store(dlogits + n * vocab + column_C, dx_C, column_C < vocab)
 

@@ -1,4 +1,4 @@
-"""`linear_logprobs` on the fused CPU kernel in csrc/. On a GPU, cuBLAS and the CUDA row kernel take a slab at a time."""
+"""`linear_logprobs` on the fused CPU kernel in csrc/. On a GPU: slabs of cuBLAS and the CUDA row kernel."""
 
 import torch
 from torch import Tensor

@@ -58,12 +58,12 @@ def _call(
     entropy: bool,
 ) -> tuple[Tensor, Tensor]:
     rows.check_tensors(hidden=hidden, weight=weight, targets=targets)
-    rows.check_positive(temperature=temperature, logit_scale=logit_scale)
+    rows.check_options(
+        ignore_index, temperature=temperature, logit_scale=logit_scale, softcap=1 if softcap is None else softcap
+    )
     if bias is not None:
         rows.check_tensors(bias=bias)
         bias = _autocast(bias)
-    if softcap is not None:
-        rows.check_positive(softcap=softcap)
     # softcap * tanh(x * logit_scale / softcap) / temperature = cap * tanh(x * scale / cap)
     scale, cap = logit_scale / temperature, None if softcap is None else softcap / temperature
     return _forward(_autocast(hidden), _autocast(weight), bias, targets, scale, cap, ignore_index, entropy)[:2]

@@ -1,6 +1,6 @@
 """Checks and per-row bookkeeping that `token_logprobs` and `linear_logprobs` share."""
 
-import math
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -16,12 +16,15 @@ def check_tensors(**tensors: object) -> None:
             raise TypeError(f"expected {name} to be a tensor, got {type(value).__name__}")
 
 
-def check_positive(**options: float) -> None:
-    for name, value in options.items():
-        if not isinstance(value, int | float):
+def check_options(ignore_index: object, **factors: object) -> None:
+    if not isinstance(ignore_index, Integral):
+        raise TypeError(f"expected ignore_index to be an integer, got {type(ignore_index).__name__}")
+    for name, value in factors.items():
+        if not isinstance(value, Real):
             raise TypeError(f"expected {name} to be a number, got {type(value).__name__}")
-        if not 0 < value < math.inf:
-            raise ValueError(f"expected {name} to be positive and finite, got {value}")
+        # The kernels hold products of three such numbers in float32.
+        if not 1e-12 <= value <= 1e12:  # type: ignore[operator]
+            raise ValueError(f"expected {name} to be positive, from 1e-12 to 1e12, got {value}")
 
 
 def check_rows(name: str, rows: Tensor, targets: Tensor) -> None:
@@ -61,8 +64,9 @@ def flatten(targets: Tensor) -> Tensor:
 
 
 def unflatten(scores: Scores, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Reshapes in place: autograd would forbid the caller to change a view that an op returns."""
     shape = targets.shape
-    return scores.logp_N.view(shape), scores.entropy_N.view(shape), scores.normaliser_N2.view(*shape, 2)
+    return scores.logp_N.resize_(shape), scores.entropy_N.resize_(shape), scores.normaliser_N2.resize_(*shape, 2)
 
 
 def upstream(

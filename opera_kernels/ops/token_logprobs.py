@@ -30,7 +30,7 @@ def _call(
     logits: Tensor, targets: Tensor, temperature: float, ignore_index: int, entropy: bool
 ) -> tuple[Tensor, Tensor]:
     rows.check_tensors(logits=logits, targets=targets)
-    rows.check_positive(temperature=temperature)
+    rows.check_options(ignore_index, temperature=temperature)
     return _forward(logits, targets, 1 / temperature, ignore_index, entropy)[:2]
 
 
