@@ -70,11 +70,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    # A benchmark without a case in the chosen tiers is not a skipped one.
-    items[:] = [item for item in items if isinstance(item.callspec.params["case"], Case)]
-    for item in items:
+    for item in [item for item in items if item.get_closest_marker("compare")]:
         params: dict[str, Any] = item.callspec.params
-        if reason := _obstacle(params["peer"], params["device"]) or _obstacle(params["baseline"], params["device"]):
+        if not isinstance(params["case"], Case):
+            items.remove(item)  # It has no case in the chosen tiers, which is not a skip.
+        elif reason := _obstacle(params["peer"], params["device"]) or _obstacle(params["baseline"], params["device"]):
             item.add_marker(pytest.mark.skip(reason))
 
 
@@ -85,7 +85,7 @@ def _obstacle(peer: Peer, device: str) -> str | None:
     try:
         importlib.import_module(peer.needs or "torch")
     except ImportError as error:
-        return str(error)
+        return f"cannot import {error.name or peer.needs}"
     return peer.backend and backends.obstacle(peer.backend, "token_logprobs", device)
 
 

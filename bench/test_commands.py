@@ -111,11 +111,11 @@ def test_command(measure, case, launch):
     ],
     smoke=[Case(model="toy", trace="toy", groups=2)],
     default=[Case(model="smol_sixth", trace="short", groups=2, once=True)],
-    full=[Case(model="toy", trace="toy", groups=groups, once=True) for groups in (100, 1000)],
+    full=[Case(model="toy", trace="toy", groups=groups, once=True) for groups in (50, 500)],
 )
-def test_score_command(measure, launch):
+def test_score_command(measure, case, launch):
     def run(command):
         rows = [json.loads(line) for line in (command(launch) / "stdout").read_text().splitlines()]
-        return {"hybrid_logprob": torch.tensor([row["hybrid_logprob"] for row in rows])}
+        return {"logprobs": torch.tensor([row["hybrid_logprob"] for row in rows]) / SIZES[case.trace].reference}
 
     measure(run)

@@ -146,9 +146,9 @@ GPU_TARGETS = {
         Case(Target(("eager",), 1.3, 2), **SMOL, hidden=576, grads="none"),
         Case(**SMOL, hidden=576, grads="all", once=True),
         Case(
-            rows=range(2, 300),
+            rows=range(2, 200),
             vocab=range(32_000, 152_000),
-            hidden=range(256, 1025, 64),
+            hidden=range(256, 769, 64),
             grads="none",
             without=UNCOMPILED,
         ),

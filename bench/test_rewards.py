@@ -7,8 +7,8 @@ import torch
 
 from bench.cases import Case, Peer, Target, compare, ours
 from bench.models import pretrained, random_model, small_tokenizer
+from bench.peers import heads, scoring
 from bench.peers import rewards as peers
-from bench.peers import scoring
 from bench.peers.layout import Row, lay_out
 from bench.traces import SIZES, read, sample, synthetic, token_ratio
 from opera_kernels import rewards
@@ -65,12 +65,12 @@ def measure_opera(measure, benchmark, model, tokenizer, rows):
     measure(run)
 
 
-NEEDED_CUTS = Peer("kv_loop_needed", partial(peers.opera, scorer=scoring.kv_loop, needed_only=True))
+NEEDED_CUTS = Peer("kv_loop_needed", partial(peers.opera, scorer=scoring.kv_loop, needed_only=True), needs=heads.TRL)
 OPERA = [
     Peer("authors", partial(peers.opera, scorer=scoring.separate_passes)),
-    Peer("kv_loop", partial(peers.opera, scorer=scoring.kv_loop)),
+    Peer("kv_loop", partial(peers.opera, scorer=scoring.kv_loop), needs=heads.TRL),
     NEEDED_CUTS,
-    Peer("flex_tree", partial(peers.opera, scorer=scoring.flex_tree), compiles=True),
+    Peer("flex_tree", partial(peers.opera, scorer=scoring.flex_tree), needs=heads.TRL, compiles=True),
     ours(our_opera),
 ]
 Sixth = partial(Case, model="smol_sixth", once=True, without=("flex_tree",))
@@ -80,9 +80,9 @@ ON_GPU = (Target(("authors",), 10, 20), Target(("kv_loop", "flex_tree"), 1.7, 3)
 @compare(
     OPERA,
     smoke=[Case(model="toy", trace="toy", groups=2, members=3)],
-    default=[Sixth(trace="writing"), Sixth(trace="puzzles")],
+    default=[Sixth(trace="writing")],
     full=[
-        *(Sixth(trace=trace) for trace in ("2_steps", "reference_3", "reference_2000")),
+        *(Sixth(trace=trace) for trace in ("puzzles", "2_steps", "reference_3", "reference_2000")),
         Sixth(trace="short", members=32, without=("authors", "flex_tree")),
         Sixth(trace="200_steps", without=("authors", "flex_tree")),
     ],
@@ -147,7 +147,7 @@ def as_logprobs(values, case):
     }
 
 
-PADDED = Peer("padded", peers.padded_likelihood)
+PADDED = Peer("padded", peers.padded_likelihood, needs=heads.TRL)
 
 
 @compare(

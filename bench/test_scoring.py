@@ -71,7 +71,7 @@ def measure_batch(measure, case, device, entropy):
     measure(run)
 
 
-KV_LOOP = Peer("kv_loop", scoring.kv_loop)
+KV_LOOP = Peer("kv_loop", scoring.kv_loop, needs=heads.TRL)
 Sixth = partial(Case, model="smol_sixth", once=True)
 ALL_CUTS = Target(("kv_loop", "flex_tree"), 1, 2)
 
@@ -79,7 +79,7 @@ ALL_CUTS = Target(("kv_loop", "flex_tree"), 1, 2)
 @compare(
     [
         KV_LOOP,
-        Peer("flex_tree", scoring.flex_tree, compiles=True),
+        Peer("flex_tree", scoring.flex_tree, needs=heads.TRL, compiles=True),
         Peer("products", scoring.bare_products, "limit"),
         ours(our_steps),
     ],
@@ -107,7 +107,7 @@ def test_prefix_cache(measure, case, device):
 
 
 BATCHES = [
-    Peer("padded_trl", partial(scoring.padded, head=heads.trl), needs="trl.trainer.utils"),
+    Peer("padded_trl", partial(scoring.padded, head=heads.trl), needs=heads.TRL),
     Peer("padded_eager", partial(scoring.padded, head=heads.eager)),
     ours(our_batch),
 ]
@@ -132,8 +132,8 @@ TOY = Case(model="toy", rows=3, shared=9, own=2, reference=5, grads="all")
             without=("padded_eager",),
         ),
         # Rows of one length, so that a padded batch wastes nothing.
-        Sixth(UNSHARED, rows=8, shared=0, own=192, reference=64, grads="none"),
-        Sixth(UNSHARED, rows=4, shared=0, own=192, reference=64, grads="all"),
+        Sixth(UNSHARED, rows=8, shared=0, own=192, reference=64, grads="none", once=False),
+        Sixth(UNSHARED, rows=4, shared=0, own=192, reference=64, grads="all", once=False),
         Sixth(rows=range(2, 9), shared=range(1, 300), own=range(100), reference=range(1, 100), grads="none"),
     ],
     full=[

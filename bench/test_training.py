@@ -61,7 +61,7 @@ def trl_trainer(folder, rows, case, out):
         num_generations=case.members,
         max_completion_length=case.tokens,
         # TRL's defaults of checkpointing, and of bf16 on a CPU, would both cost it time.
-        activation_checkpointing=False,
+        gradient_checkpointing=False,
         bf16=torch.cuda.is_available(),
         use_cpu=not torch.cuda.is_available(),
         logging_steps=1,

@@ -11,7 +11,6 @@ from bench.peers.layout import KEYWORD, Row, Trace, lay_out
 from opera_cli.rows import read_rows
 from opera_cli.writers import write_rows
 
-_SAMPLE_ROWS = 3
 _DRAWS = 10_000
 
 
@@ -33,7 +32,7 @@ SIZES = {
     "puzzles": Sizes(76, 1409, 16, 12, 420, 580),
     "paper": Sizes(200, 8000, 100, 31, 600, 600),
     "short": Sizes(160, 100, 4, 2, 20, 30),
-    "question": Sizes(90, 0, 1, 0, 1, 3),  # For training: the prompt and reference of a word problem.
+    "question": Sizes(80, 0, 1, 0, 1, 3),  # For training: the prompt and reference of a word problem.
     "2_steps": Sizes(100, 200, 2, 1, 100, 200),
     "200_steps": Sizes(100, 1200, 200, 62, 50, 50),
     "reference_3": Sizes(100, 600, 12, 4, 50, 3),
@@ -86,7 +85,7 @@ def read(path: Path) -> list[Row]:
 
 
 def sample(tokenizer: Any, rows: Sequence[Row], *, tokens: int, positions: int, seed: int) -> tuple[list[Row], float]:
-    """Three rows that cost the authors' method at most `tokens`, and the token ratio of all the rows.
+    """Two or three rows that cost the authors' method at most `tokens`, and the token ratio of all the rows.
 
     Of many seeded draws, this is the one whose own ratio is nearest to that. Its prompts differ, so it gains nothing
     from sharing between rows.
@@ -95,12 +94,9 @@ def sample(tokenizer: Any, rows: Sequence[Row], *, tokens: int, positions: int, 
     whole = token_ratio(list(traces.values()))
     costs = {row: t.tree(needed_only=False).separate_tokens for row, t in traces.items() if t.positions <= positions}
     rng, fitting = random.Random(seed), list(costs)
-    draws = (rng.sample(fitting, min(_SAMPLE_ROWS, len(fitting))) for _ in range(_DRAWS))
-    allowed = [
-        draw
-        for draw in draws
-        if len({row.prompt for row in draw}) == _SAMPLE_ROWS and sum(costs[row] for row in draw) <= tokens
-    ]
+    draws = (rng.choices(fitting, k=rng.choice((2, 3))) for _ in range(_DRAWS if fitting else 0))
+    distinct = (draw for draw in draws if len({row.prompt for row in draw}) == len(draw))
+    allowed = [draw for draw in distinct if sum(costs[row] for row in draw) <= tokens]
     if not allowed:
-        raise ValueError(f"expected {_SAMPLE_ROWS} rows with different prompts within {tokens} tokens, and found none")
+        raise ValueError(f"expected two rows with different prompts within {tokens} tokens, and found none")
     return min(allowed, key=lambda draw: abs(token_ratio([traces[row] for row in draw]) - whole)), whole

@@ -7,6 +7,7 @@ layers share, and returns one that takes query, key and value as [1, heads, toke
 import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -65,12 +66,12 @@ def flash_varlen(trunk: int, cuts: Sequence[int], length: int, device: torch.dev
     own = torch.arange(trunk + length * len(cuts)).split([trunk] + [length] * len(cuts))
     seen = [torch.cat([own[0][:cut], tokens]) for cut, tokens in zip([0, *cuts], own, strict=True)]
     index = torch.cat(seen).to(device)
-    offsets = [torch.tensor([0, *accumulate(map(len, x))], dtype=torch.int32, device=device) for x in (own, seen)]
-    longest = [max(map(len, x)) for x in (own, seen)]
+    q_starts, k_starts = (torch.tensor([0, *accumulate(map(len, x))], device=device).int() for x in (own, seen))
+    layout = (q_starts, k_starts, max(map(len, own)), max(map(len, seen)))
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        output = varlen_attn(q, k[index], v[index], *offsets, *longest, window_size=(-1, 0), enable_gqa=True)
-        return output.transpose(0, 1)[None]
+        output = varlen_attn(q, k[index], v[index], *layout, window_size=(-1, 0), enable_gqa=True)
+        return cast(Tensor, output).transpose(0, 1)[None]
 
     return attend

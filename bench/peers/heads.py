@@ -14,6 +14,7 @@ from torch import Tensor
 from bench.cases import Peer
 
 Result = tuple[Tensor, ...]
+TRL = "trl.trainer.utils"  # Importing it loads both of TRL's heads.
 
 # verl's heads need only torch, but the start-up code of these two packages needs Ray and Hydra. Leave it unrun.
 for _package in ("verl", "verl.utils"):
@@ -44,7 +45,7 @@ def read_memory(logits_NV: Tensor, targets_N: Tensor, entropy: bool = False) -> 
     """One read of the logits; with a gradient, also a second read and a write."""
     logits_NV.detach().sum()
     if logits_NV.requires_grad:
-        logits_NV.detach().clone()
+        logits_NV.detach().mul_(1)
     return ()
 
 
@@ -55,11 +56,17 @@ def eager(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool
 def trl(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool = False) -> Result:
     from trl.kernels import ChunkedLogProbFunction
 
-    # Columns a tile: TRL's own choice on a GPU. On a CPU a narrow tile stays in the cache, and is faster.
-    columns = 32_768 if hidden_ND.is_cuda else 512
+    # Columns a tile: TRL's own choice on a GPU. On a CPU, a tile of about 2 MB stays in the cache.
+    columns = 32_768 if hidden_ND.is_cuda else min(max(2**19 // len(hidden_ND), 512), 32_768)
     wanted = ("log_probs", "entropy")[: 1 + entropy]
     outputs = ChunkedLogProbFunction.apply(hidden_ND, weight_VD, None, targets_N, 1.0, columns, None, 1.0, wanted)
     return outputs[: 1 + entropy]
+
+
+def best(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool = False) -> Result:
+    """The head of the peers that run a model: TRL's, except where a CPU's logits are few enough to keep whole."""
+    few = not hidden_ND.is_cuda and len(hidden_ND) * len(weight_VD) < 2**22
+    return (eager if few else trl)(hidden_ND, weight_VD, targets_N, entropy)
 
 
 def torch_chunked(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entropy: bool = False) -> Result:
@@ -106,12 +113,12 @@ def bare_products(hidden_ND: Tensor, weight_VD: Tensor, targets_N: Tensor, entro
 FROM_LOGITS = [
     Peer("eager", eager_from_logits),
     Peer("compile", torch.compile(eager_from_logits, dynamic=False), compiles=True),
-    Peer("trl", trl_from_logits, needs="trl.trainer.utils"),
+    Peer("trl", trl_from_logits, needs=TRL),
     Peer("memory", read_memory, "limit"),
 ]
 FROM_HIDDEN = [
     Peer("eager", eager),
-    Peer("trl", trl, needs="trl.trainer.utils"),
+    Peer("trl", trl, needs=TRL),
     Peer("compile", torch.compile(eager, dynamic=False), compiles=True),
     Peer("liger", liger, needs="liger_kernel.ops"),
     Peer("verl_torch", verl_torch, needs="verl.utils.experimental.torch_functional"),

@@ -50,8 +50,7 @@ def padded_likelihood(model: Model, tokenizer: Any, rows: Sequence[Row], reward:
     bridge = tokenizer.encode("</think>\n\n", add_special_tokens=False)
     contexts = [trace.ids[: trace.cuts[-1]] + bridge for trace in traces]
     targets = [[*trace.reference, tokenizer.eos_token_id] for trace in traces]
-    head = heads.trl if model.device.type == "cuda" else heads.eager
-    logp_N = torch.cat([logp for (logp,) in scoring.padded(model, contexts, targets, False, head=head)])
+    logp_N = torch.cat([logp for (logp,) in scoring.padded(model, contexts, targets, False, head=heads.best)])
     return LIKELIHOODS[reward](logp_N.view(len(rows), -1))
 
 

@@ -124,8 +124,7 @@ def bare_products(model: Model, trees: Sequence[Tree]) -> list[Tensor]:
 
 
 def _head(model: Model, hidden_ND: Tensor, targets: list[int]) -> Tensor:
-    head = heads.trl if hidden_ND.is_cuda else heads.eager
-    return head(hidden_ND, model.lm_head.weight, torch.tensor(targets, device=model.device))[0]
+    return heads.best(hidden_ND, model.lm_head.weight, torch.tensor(targets, device=model.device))[0]
 
 
 def _hidden(model: Model, ids: list[int], positions_T: Tensor, attend: Callable[..., Tensor]) -> Tensor:

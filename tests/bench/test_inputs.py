@@ -24,11 +24,12 @@ def test_the_sample_is_the_nearest_that_fits(tokenizer):
     traces = {row: lay_out(tokenizer, row) for row in rows}
     drawn, whole = sample(tokenizer, rows, tokens=3000, positions=1000, seed=0)
     fitting = [
-        triple
-        for triple in itertools.combinations(traces.values(), 3)
-        if sum(cut + 20 for trace in triple for cut in (*trace.cuts, len(trace.ids))) <= 3000
+        draw
+        for size in (2, 3)
+        for draw in itertools.combinations(traces.values(), size)
+        if sum(cut + 20 for trace in draw for cut in (*trace.cuts, len(trace.ids))) <= 3000
     ]
-    assert 1 < len(fitting) < 35
+    assert 1 < len(fitting) < 21 + 35
     assert whole == token_ratio(list(traces.values()))
     assert abs(token_ratio([traces[row] for row in drawn]) - whole) == min(abs(token_ratio(t) - whole) for t in fitting)
     with pytest.raises(ValueError, match="within 10 tokens"):
