@@ -1,6 +1,7 @@
 """DDP and FSDP2 on two gloo processes, against one process."""
 
 import datetime
+import os
 import warnings
 
 import torch
@@ -58,7 +59,8 @@ def run_rank(rank, rendezvous):
         for wrap in (DistributedDataParallel, shard):
             check(make, wrap, PAIRS[6:] if rank else PAIRS[:6], checkpointing=True)
             check(make, wrap, [] if rank else PAIRS, checkpointing=False)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing gloo down can hang.
 
 
 def test_uneven_and_idle_ranks_give_single_process_values_and_gradients(tmp_path):
