@@ -20,7 +20,7 @@ def line_with(text, words):
 
 
 def test_audit_prints_and_writes_the_librarys_figures(cli, model, tokenizer, tmp_path):
-    rows = traces(groups=4, size=3)
+    rows = [row for words in (1, 4, 9) for row in traces(groups=4, size=1, words=words)]
     outcome = cli("audit", write_jsonl(tmp_path / "in.jsonl", rows), "--out", "audit.json", "--max-groups", 3)
     taken = [row for row in rows if row["prompt"] != "Question 3"]
     audit = rewards.audit(model, tokenizer, *([row[name] for row in taken] for name in ROW))
