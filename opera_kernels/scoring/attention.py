@@ -37,7 +37,9 @@ class PassAttention:
             stored_keys, stored_values = self.store[layer]
             key_SHD = torch.cat([stored_keys[:ancestors], key_THD])
             value_SHD = torch.cat([stored_values[:ancestors], value_THD])
-        if self.kept is not None:
+        if self.kept is not None and ancestors and len(self.kept) == len(key_SHD):
+            self.store[layer] = key_SHD, value_SHD  # Already copies of our own.
+        elif self.kept is not None:
             kept = self.kept.to(device)
             self.store[layer] = key_SHD.index_select(0, kept), value_SHD.index_select(0, kept)
         return tree_attention(
