@@ -32,4 +32,4 @@ class Upstream(NamedTuple):
     normaliser_N2: Tensor
 
     def take(self, rows: slice | Tensor) -> "Upstream":
-        return self._make(None if field is None else field[rows] for field in self)
+        return Upstream._make(None if field is None else field[rows] for field in self)

@@ -1,5 +1,7 @@
 """`linear_logprobs` on the fused CPU kernel in csrc/. On a GPU: slabs of cuBLAS and the CUDA row kernel."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -20,9 +22,7 @@ def forward(hidden_NH: Tensor, head: Head, target_N: Tensor, ignore_index: int, 
     scores, head = Scores.empty(target_N), head.contiguous()
     for rows in slabs.slices(len(target_N), _ROWS):
         results = (field[rows] for field in scores)
-        _C.linear_logprobs_forward(
-            *_product(hidden_NH[rows], head, target_N[rows]), entropy, *results, torch.get_num_threads()
-        )
+        _launch(_C.linear_logprobs_forward, hidden_NH[rows], head, target_N[rows], entropy, *results)
     return scores
 
 
@@ -39,12 +39,11 @@ def _slab_gradient(upstream: Upstream, hidden_RH: Tensor, slab: Head, target_R: 
         return slabs.recompute(token_logprobs, upstream, hidden_RH, slab, target_R, ignore_index)
     count = len(target_R)
     dx_CR = hidden_RH.new_empty(len(slab.weight_VH), count + -count % _C.PADDING)
-    _C.linear_logprobs_gradient(
-        *_product(hidden_RH, slab.contiguous(), target_R), *upstream, dx_CR, torch.get_num_threads()
-    )
+    _launch(_C.linear_logprobs_gradient, hidden_RH, slab.contiguous(), target_R, *upstream, dx_CR)
     return dx_CR[:, :count].T
 
 
-def _product(hidden_RH: Tensor, head: Head, target_R: Tensor) -> tuple:
-    bias_V = None if head.bias_V is None else head.bias_V.float()
-    return hidden_RH.float().contiguous(), head.weight_VH, bias_V, target_R, head.squash, head.outer_scale
+def _launch(kernel: Callable[..., None], hidden_RH: Tensor, head: Head, target_R: Tensor, *rest: object) -> None:
+    """The CPU kernels count every row: the op has left out the ignored ones."""
+    hidden_RH, bias_V = hidden_RH.float().contiguous(), None if head.bias_V is None else head.bias_V.float()
+    kernel(hidden_RH, head.weight_VH, bias_V, target_R, head.squash, head.outer_scale, *rest, torch.get_num_threads())
