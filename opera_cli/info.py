@@ -4,15 +4,19 @@ import platform
 from importlib.metadata import distributions
 
 from opera_cli.terminal import print_table, results
+from opera_kernels import __version__
 from opera_kernels.ops import diagnostics
 
-PACKAGES = ("opera-kernels", "torch", "triton", "transformers")
+PACKAGES = ("torch", "triton", "transformers")
+
+
+def _version(package: str) -> str:
+    return next((found.version for found in distributions(name=package)), "(not installed)")
 
 
 def show_backends() -> None:
-    versions = {name: next((found.version for found in distributions(name=name)), "absent") for name in PACKAGES}
-    results.print(", ".join(f"{name} {v}" for name, v in {**versions, "Python": platform.python_version()}.items()))
-    results.print()
+    versions = ", ".join(f"{package} {_version(package)}" for package in PACKAGES)
+    results.print(f"opera-kernels {__version__}, {versions}, Python {platform.python_version()}\n", soft_wrap=True)
     choices = diagnostics.describe()
     rows = [(choice.op, choice.device, choice.backend, choice.reason) for choice in choices]
     print_table("Backends in use", ("Op", "Device", "Backend", "Why"), rows)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from opera_cli.spool import Batch, Spool
 from opera_cli.terminal import UserError, meter, say
 from opera_cli.workers import Workers
 from opera_cli.writers import write_rows
-from opera_kernels import rewards
+from opera_kernels import __version__, rewards
 
 
 class Job:
@@ -20,7 +19,7 @@ class Job:
 
     def __init__(self, spool: Spool, scorer: Scorer, out: Path | None) -> None:
         self.spool, self.scorer, self.out = spool, scorer, out
-        self.journal = Journal(out, {"input": spool.digest, **scorer.identity(), "version": version("opera-kernels")})
+        self.journal = Journal(out, {"input": spool.digest, **scorer.identity(), "version": __version__})
         self.workers = Workers()
         self.totals: Counter[str] = Counter()  # over the batches that this process knows to be saved
 

@@ -3,6 +3,7 @@ import math
 from dataclasses import asdict
 
 import pytest
+import transformers
 
 from opera_kernels import rewards
 from opera_kernels.ops import diagnostics
@@ -46,7 +47,7 @@ def test_audit_of_one_row_shows_what_it_cannot_measure(cli, tmp_path):
 def test_info_names_each_backend_and_why(cli):
     outcome = cli("info", model=None)
     lines = [" ".join(line.split()) for line in outcome.out.splitlines()]
-    assert outcome.code == 0 and lines[0].startswith("opera-kernels 0.")
+    assert outcome.code == 0 and f"transformers {transformers.__version__}," in lines[0]
     for choice in diagnostics.describe():
         assert f"{choice.op} {choice.device} {choice.backend} {choice.reason}" in lines
 
