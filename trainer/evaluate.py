@@ -104,6 +104,7 @@ def summarise(groups: Sequence[Sequence[Result]]) -> Line:
         "sampled_success": mean(mean(result.sampled for result in group) for group in groups),
         **(_likelihoods([group for group in scored if group]) if any(scored) else {}),
         "reward": mean(result.score.reward for result in results),
+        **{f"reward/{name}": value for name, value in rewards.part_means(result.score for result in results).items()},
         "reasoning_tokens": mean(result.likelihood.reasoning_tokens for result in results),
         "length_correlation_pooled": pooled,
         "length_correlation_per_prompt": per_prompt,
