@@ -59,7 +59,7 @@ def _add_command(kind: type[Config]) -> None:
         try:
             execute(resolve(kind, config, given, resume=resume), resume=resume)
         except FloatingPointError as error:
-            raise UserError(f"stopped, with no weight changed by it: {error}") from error
+            raise UserError(f"stopped: {error}") from error
 
     *fixed, _ = inspect.signature(command).parameters.values()
     vars(command)["__signature__"] = inspect.Signature([*fixed, *map(_flag, fields(kind))])

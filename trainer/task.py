@@ -34,7 +34,9 @@ class Task:
             self.reward = rewards.get(config.reward, **config.reward_options)
         self.layout = self.reward.layout
         self.tokenizer = load_tokenizer(config.model, trust_remote_code=config.trust_remote_code)
-        self.encoder = rewards.Encoder(self.tokenizer, self.layout, chat_template_kwargs=config.chat_template_kwargs)
+        with blame("chat template"):
+            options = config.chat_template_kwargs
+            self.encoder = rewards.Encoder(self.tokenizer, self.layout, chat_template_kwargs=options)
         self.stop_ids = frozenset[int]()
         self.positions: int | None = None
 

@@ -83,6 +83,7 @@ def test_an_opera_run_on_mixed_rows_writes_its_logs_and_can_be_plotted(train, co
         (["--reward", "logprob", "--reward-options", '{"min_length": 100}'], None, "length_penalty"),
         (["--reward", "jepo", "--group-size", 1], None, "group_size of at least 2"),
         (["--reward", "jepo", "--algorithm", "grpo"], None, "expects the rloo algorithm"),
+        (["--chat-template-kwargs", '{"tokenize": true}'], None, "'tokenize'"),
         (["--reasoning-budget", 20], None, "reasoning_budget below max_new_tokens"),
         (["--map", "reference=answer"], None, "data.jsonl, row 1: missing field 'answer'"),
         (["--eval-data", "absent.jsonl"], None, "absent.jsonl"),
