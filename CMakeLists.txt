@@ -9,6 +9,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+# A target takes its architectures when it is created, so this comes first.
+if(OPERA_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code for Turing to Hopper, and PTX that the driver compiles for later chips.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  enable_language(CUDA)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 # On Linux, GCC's OpenMP is the one that torch has already loaded, so the two share one pool of threads.
@@ -39,11 +48,6 @@ foreach(isa IN LISTS isas)
 endforeach()
 
 if(OPERA_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for Turing to Hopper, and PTX that the driver compiles for later chips.
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
-  endif()
-  enable_language(CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   target_sources(_C PRIVATE ${cuda_sources})
   target_compile_definitions(_C PRIVATE OPERA_CUDA)

@@ -15,7 +15,8 @@ Rows<T> checked_rows(const Tensor& logits, const Tensor& target, float scale, in
 #endif
   const int64_t count = shape[0] * shape[1];
   const auto* ids = target.expect<int64_t>("target", "torch.int64", {count}, logits.device);
-  return {static_cast<const T*>(logits.data), ids, count, shape[1], shape[2], stride[0], stride[1], ignore_index, scale};
+  const auto* data = static_cast<const T*>(logits.data);
+  return {data, ids, count, shape[1], shape[2], stride[0], stride[1], ignore_index, scale};
 }
 
 [[maybe_unused]] int cuda_index(const Tensor& tensor) { return std::stoi(tensor.device.substr(sizeof "cuda")); }

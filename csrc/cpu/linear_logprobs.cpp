@@ -4,6 +4,7 @@
 #include "../linear_logprobs.h"
 
 #include <atomic>
+#include <memory>
 
 #include "panels.h"
 
@@ -69,8 +70,13 @@ template <class T>
 void pack_panel(const Head<T>& head, int64_t first_row, Vec* panel) {
   const int64_t rows = std::min<int64_t>(kRows, head.count - first_row), width = head.width;
   const float* hidden = head.hidden + first_row * width;
-  for (int64_t k = 0; k < width; ++k) {
-    for (int64_t r = 0; r < rows; ++r) panel[k * kWide + r / kLanes][r % kLanes] = hidden[r * width + k];
+  float* to = reinterpret_cast<float*>(panel);
+  // A stretch of one row at a time: when the width is a power of two, a column's values collide in the cache.
+  for (int64_t start = 0; start < width; start += kDepth) {
+    const int64_t stop = std::min(start + kDepth, width);
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t k = start; k < stop; ++k) to[k * kRows + r] = hidden[r * width + k];
+    }
   }
 }
 
@@ -85,6 +91,7 @@ const float* widened(const Head<T>& head, const Tile& tile, float* scratch) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) store(scratch + i, load(weights + i));
   if (i < count) store(scratch + i, load(weights + i, count - i, 0), count - i);
+  std::fill(scratch + count, scratch + ceil_div(tile.columns, kStep) * kStep * head.width, 0.0f);
   return scratch;
 }
 
@@ -96,7 +103,8 @@ void multiply(const Head<T>& head, const float* weights, const Vec* panel, Tile&
   }
   with_vectors(tile.vectors(), [&](auto vectors) {
     for (int64_t k = 0; k < head.width; k += kDepth) {
-      product<vectors()>(weights + k, head.width, 1, panel + k * kWide, kWide, columns, std::min(kDepth, head.width - k),
+      const int64_t depth = std::min(kDepth, head.width - k);
+      product<vectors()>(weights + k, head.width, 1, panel + k * kWide, kWide, columns, depth,
                          [x = tile.x](int64_t c, int n, Vec sum) { x[c * kWide + n] += sum; });
     }
   });
@@ -110,7 +118,7 @@ void for_each_tile(const Head<T>& head, int64_t part, int threads, Use use) {
   const int64_t bands = ceil_div(panel_count, kBand), tasks = ceil_div(head.vocab, part) * bands;
   // Allocated here, since an exception cannot leave a parallel region.
   Buffer panels(panel_count * panel_size);
-  std::vector<float> scratches(std::min<int64_t>(threads, tasks) * kColumns * head.width);
+  const std::unique_ptr<float[]> scratches(new float[std::min<int64_t>(threads, tasks) * kColumns * head.width]);
   std::atomic<int64_t> scratches_taken{0};
 #pragma omp parallel num_threads(threads) if (tasks > 1)
   {
@@ -120,7 +128,7 @@ void for_each_tile(const Head<T>& head, int64_t part, int threads, Use use) {
     Tile tile{};
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < tasks; ++task) {
-      if (!scratch) scratch = scratches.data() + scratches_taken++ * kColumns * head.width;
+      if (!scratch) scratch = scratches.get() + scratches_taken++ * kColumns * head.width;
       const int64_t band = task % bands, start = task / bands * part, stop = std::min(start + part, head.vocab);
       for (tile.first_column = start; tile.first_column < stop; tile.first_column += kColumns) {
         tile.columns = std::min(kColumns, stop - tile.first_column);

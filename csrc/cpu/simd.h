@@ -80,7 +80,8 @@ inline Vec exp2_floored(Vec t) {
   constexpr float kRounder = 0x1.8p23f + 127;
   const Vec rounded = t + kRounder;
   const Vec f = t - (rounded - kRounder);
-  const Vec power = 1.0f + f * (0.693146978f + f * (0.240222420f + f * (0.055507338f + f * (0.009671518f + f * 0.001326474f))));
+  const Vec power =
+      1.0f + f * (0.693146978f + f * (0.240222420f + f * (0.055507338f + f * (0.009671518f + f * 0.001326474f))));
   return power * Vec(Bits(rounded) << 23);
 }
 

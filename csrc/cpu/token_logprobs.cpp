@@ -17,7 +17,7 @@ constexpr int kChains = 4;
 constexpr int64_t kThreadedLogits = 1 << 15;
 constexpr int64_t kCacheLine = 64;
 
-// Calls visit(chain, values) on x[0, count), padded with -inf. Meanwhile it fetches what lies `ahead` values further on.
+// Calls visit(chain, values) on x[0, count), padded with -inf. Meanwhile it prefetches `ahead` values further on.
 template <int64_t ahead, class T, class Visit>
 OPERA_INLINE void sweep(const T* x, int64_t count, Visit visit) {
   int64_t i = 0;

@@ -5,6 +5,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cstring>
+
 #include "../rows.h"
 #include "../tensor.h"
 
@@ -27,6 +29,14 @@ struct alignas(16) Pack {
   static constexpr int kSize = 16 / sizeof(T);
   T values[kSize];
 };
+
+// One 16-byte store. The compiler would split a plain assignment.
+template <class T>
+__device__ void store_pack(T* to, Pack<T> pack) {
+  uint4 bits;
+  memcpy(&bits, &pack, sizeof bits);
+  __stwb(reinterpret_cast<uint4*>(to), bits);
+}
 
 // A row is `head` single values, then `packs` aligned packs, then single values from `tail` on.
 template <class T>
@@ -133,7 +143,7 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(Rows<T> rows, Upstre
     const int hit = first <= target && target < first + Pack<T>::kSize ? static_cast<int>(target - first) : -1;
 #pragma unroll
     for (int i = 0; i < Pack<T>::kSize; ++i) narrow(gradient.at(widen(pack.values[i]), i == hit), pack.values[i]);
-    *reinterpret_cast<Pack<T>*>(dx + first) = pack;
+    store_pack(dx + first, pack);
   });
   singles(0, split.head);
   singles(split.tail, rows.vocab);

@@ -19,10 +19,12 @@ from torch import Tensor
 from opera_kernels.eager import onednn
 from opera_kernels.eager.rows import Scores, Upstream
 
-# A slab's most rows, the number of slabs to aim for, and their most columns. A CPU's should stay in the last cache.
-# An accelerator's must be wide enough to repay reading and writing the hidden states' gradient once a slab.
-_CPU_SLABS = (1152, 48, 2048)
-_ACCELERATOR_SLABS = (16384, 24, 8192)
+# A slab is about a 24th of the vocabulary: a small share of the logits' memory, yet wide enough to repay reading and
+# writing the hidden states' gradient once a slab.
+_SLABS = 24
+# Its most rows and columns. A CPU's should stay in the last cache; an accelerator's must give each launch enough work.
+_CPU_LIMITS = (1152, 2048)
+_ACCELERATOR_LIMITS = (16384, 8192)
 _NARROWEST = 512
 
 
@@ -129,7 +131,9 @@ def recompute(
 
 def slab_shape(hidden_NH: Tensor, weight_VH: Tensor) -> tuple[int, int]:
     """Rows and columns of the logits that exist at one time."""
-    height, count, widest = _CPU_SLABS if hidden_NH.is_cpu else _ACCELERATOR_SLABS
+    height, widest = _CPU_LIMITS if hidden_NH.is_cpu else _ACCELERATOR_LIMITS
+    # Leave room for float32 copies of the slab's weights and of their gradient.
+    count = _SLABS if weight_VH.dtype == torch.float32 or _multiplies_halves(weight_VH.device) else 2 * _SLABS
     # A multiple of 256 keeps every slab aligned, and made of whole tiles.
     return height, min(max(len(weight_VH) // count // 256 * 256, _NARROWEST), widest)
 

@@ -1,6 +1,7 @@
 """The choice of backend, and the diagnostics that report on it."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -27,6 +28,11 @@ def test_the_cpu_runs_native_kernels():
     choices = diagnostics.describe("cpu")
     assert [(choice.op, choice.backend, choice.unavailable) for choice in choices] == [(op, "native", {}) for op in OPS]
     assert _C.instruction_set() in choices[0].reason
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_cuda_kernels_are_built_where_there_is_nvcc():
+    assert _C.cuda_obstacle() != "the extension was built without CUDA"
 
 
 def test_without_the_extension_ops_work_and_say_why_they_are_eager(unbuilt):

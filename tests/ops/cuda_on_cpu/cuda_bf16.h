@@ -43,6 +43,12 @@ void launch(unsigned blocks, unsigned threads, Kernel kernel) {
   }
 }
 
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
+
 inline uint16_t __ushort_as_bfloat16(uint16_t bits) { return bits; }
 inline uint16_t __bfloat16_as_ushort(uint16_t bits) { return bits; }
 inline float __bfloat162float(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }

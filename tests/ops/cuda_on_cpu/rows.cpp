@@ -14,7 +14,8 @@ extern "C" void run(int64_t itemsize, int64_t count, int64_t vocab, int64_t stri
   with_float_type(itemsize == 4 ? "torch.float32" : "torch.bfloat16", [&]<class T>(T) {
     if constexpr (!std::is_same_v<T, Float16>) {
       both_passes<T>({static_cast<T*>(logits), target, count, count, vocab, 0, stride, -100, 0.5f},
-                     {logp, entropy, normaliser, true}, {dlogp, dentropy, entropy, normaliser}, static_cast<T*>(dlogits));
+                     {logp, entropy, normaliser, true}, {dlogp, dentropy, entropy, normaliser},
+                     static_cast<T*>(dlogits));
     }
   });
 }
