@@ -33,18 +33,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: 
 
 
 def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    options: "Options",
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dquery: Tensor,
-    dkey: Tensor,
-    dvalue: Tensor,
-    delta: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor, dout: Tensor, *into: Tensor
 ) -> None:
+    dquery, dkey, dvalue, delta = into
     key_heads = key.shape[1]
     dkey_SKD, dvalue_SKD = (torch.zeros_like(x, dtype=torch.float32) for x in (dkey, dvalue))
     with torch.autocast(query.device.type, enabled=False):

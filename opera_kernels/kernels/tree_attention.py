@@ -52,18 +52,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: 
 
 
 def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    options: "Options",
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dquery: Tensor,
-    dkey: Tensor,
-    dvalue: Tensor,
-    delta: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor, dout: Tensor, *into: Tensor
 ) -> None:
+    dquery, dkey, dvalue, delta = into
     sweeps, heads = _sweeps(query), (query, key, value, dout)
     _launch(tree_sweeps.query_gradient, sweeps.query_gradient, heads, options, out, lse, delta, dquery)
     _launch(tree_sweeps.key_gradients, sweeps.key_gradients, heads, options, lse, delta, dkey, dvalue)
@@ -81,7 +72,6 @@ def _sweeps(query: Tensor) -> Sweeps:
 
 
 def _launch(sweep: Any, tiles: Tiles, heads: tuple[Tensor, ...], options: "Options", *rest: Tensor | None) -> None:
-    heads = tuple(x if x.stride(2) == 1 else x.contiguous() for x in heads)
     (queries, query_heads, size), (tokens, key_heads, _) = heads[0].shape, heads[1].shape
     layout = {
         "ends": options.ends_S,

@@ -18,29 +18,17 @@ MAX_PARTS = 8
 
 def forward(query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor) -> None:
     _C.prefer_huge_pages(out)
-    _C.tree_attention_forward(*map(_whole_heads, (query, key, value)), options, out, lse, torch.get_num_threads())
+    _C.tree_attention_forward(query, key, value, options, out, lse, torch.get_num_threads())
 
 
 def backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    options: "Options",
-    out: Tensor,
-    lse: Tensor,
-    dout: Tensor,
-    dquery: Tensor,
-    dkey: Tensor,
-    dvalue: Tensor,
-    delta: Tensor,
+    query: Tensor, key: Tensor, value: Tensor, options: "Options", out: Tensor, lse: Tensor, dout: Tensor, *into: Tensor
 ) -> None:
+    dquery, dkey, dvalue, delta = into
     threads = torch.get_num_threads()
     # The fewest parts of a key head's work that deal out evenly.
     parts = min(threads // math.gcd(threads, key.shape[1]), MAX_PARTS)
-    sums_2PSHD = lse.new_empty(2, parts, *key.shape)
-    _C.prefer_huge_pages(sums_2PSHD)
-    dkey_PSHD, dvalue_PSHD = sums_2PSHD.zero_()
-    query, key, value, dout = map(_whole_heads, (query, key, value, dout))
+    dkey_PSHD, dvalue_PSHD = _zeroed_parts(dkey, parts), _zeroed_parts(dvalue, parts)
     _C.tree_attention_backward(
         query, key, value, options, out, lse, dout, dquery, dkey_PSHD, dvalue_PSHD, delta, threads
     )
@@ -48,5 +36,8 @@ def backward(
     dvalue.copy_(reduce(Tensor.add_, dvalue_PSHD))
 
 
-def _whole_heads(x: Tensor) -> Tensor:
-    return x if x.stride(2) == 1 else x.contiguous()
+def _zeroed_parts(gradient: Tensor, parts: int) -> Tensor:
+    in_place = parts == 1 and gradient.dtype == torch.float32
+    sums_PSHD = gradient[None] if in_place else gradient.new_empty(parts, *gradient.shape, dtype=torch.float32)
+    _C.prefer_huge_pages(sums_PSHD)
+    return sums_PSHD.zero_()

@@ -70,6 +70,11 @@ def _depths(ends_S: Tensor) -> Tensor:
     return (1 - closing_S).cumsum(0, dtype=torch.int32) - 1
 
 
+def _whole_heads(x: Tensor) -> Tensor:
+    """Kernels take any stride by token and by head, but load a head's elements as vectors."""
+    return x if x.stride(2) == 1 else x.contiguous()
+
+
 def _check_layout(name: str, layout: Tensor, key: Tensor) -> None:
     if layout.dtype != torch.int32:
         raise TypeError(f"expected int32 {name}, got {layout.dtype}")
@@ -147,6 +152,7 @@ def _forward(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     options = _checked_options(query, key, value, ends, positions, sinks, window, scale, softcap)
+    query, key, value = map(_whole_heads, (query, key, value))
     out_THD, lse_TH = _results(query)
     if len(query):
         backends.implementation("tree_attention", query.device).forward(query, key, value, options, out_THD, lse_TH)
@@ -185,6 +191,7 @@ def _backward(
     got = [(x.shape, x.dtype) for x in (dout, out, lse)]
     if got != expected or any(x.device != query.device for x in (dout, out, lse)):
         raise ValueError(f"expected dout, out and lse as {expected} on {query.device}, got {got}")
+    query, key, value, dout = map(_whole_heads, (query, key, value, dout))
     dquery, dkey, dvalue, delta = _gradients(dout, out, lse, query, key)
     if not len(query):
         return dquery, dkey.zero_(), dvalue.zero_(), delta
