@@ -31,7 +31,7 @@ class Sweeps(NamedTuple):
 _IN_64_KIB = {
     64: Sweeps(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 2), Tiles(32, 64, 4, 3)),
     128: Sweeps(Tiles(64, 64, 4, 2), Tiles(64, 32, 4, 2), Tiles(16, 64, 4, 2)),
-    256: Sweeps(Tiles(64, 16, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 32, 8, 2)),
+    256: Sweeps(Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(16, 32, 8, 2)),
 }
 _IN_99_KIB = _IN_64_KIB | {128: Sweeps(Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3), Tiles(16, 128, 8, 3))}
 _HOPPER = {
