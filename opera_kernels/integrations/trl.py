@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from accelerate.utils import gather_object
 
 from opera_kernels import rewards
 from opera_kernels.scoring import is_sharded, unwrap
@@ -72,10 +71,10 @@ class RewardFunction:
         trainer = owner if hasattr(owner, "num_generations") else None
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         own_rows = self._rows(trainer, prompts, completion_ids, columns)
-        rows = gather_object(own_rows) if world > 1 else own_rows
+        rows = _gathered(own_rows, world)
         groups = _groups(trainer, rows)
         scored = self._score(trainer, rows, groups[rank::world])
-        by_index = dict(gather_object(scored) if world > 1 else scored)
+        by_index = dict(_gathered(scored, world))
         scores = rewards.Scores((by_index[index] for index in range(len(rows))), groups, 0, 0)
 
         own = slice(rank * len(prompts), (rank + 1) * len(prompts))
@@ -135,6 +134,13 @@ class RewardFunction:
             if message:
                 self._warned = True
                 warnings.warn(message, stacklevel=2)
+
+
+def _gathered(items: list[Any], world: int) -> list[Any]:
+    parts = [items] * world
+    if world > 1:
+        dist.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
 
 
 def _template_options(trainer: Any) -> dict[str, Any]:

@@ -13,7 +13,16 @@ from opera_kernels.rewards.likelihoods import Likelihood
 from opera_kernels.rewards.registry import REWARDS, get
 from opera_kernels.rewards.samples import Encoder, Sample
 from opera_kernels.rewards.scores import Score, Scores
-from opera_kernels.scoring import Branch, BranchScores, Progress, check_vocabulary, max_positions, unwrap
+from opera_kernels.scoring import (
+    Branch,
+    BranchScores,
+    Progress,
+    check_vocabulary,
+    is_table,
+    max_positions,
+    table_rows,
+    unwrap,
+)
 
 
 class SampleError(ValueError):
@@ -58,6 +67,10 @@ class Plan:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self.reward = model, get(reward)
+        prompts, references = (
+            table_rows(batch, kind, model, tokenizer) if is_table(batch) else batch
+            for batch, kind in ((prompts, "prompt"), (references, "reference"))
+        )
         count = len(_column("completions", completions))
         kinds = [_task_type(index, kind) for index, kind in enumerate(_column("task_types", task_types, count))]
         runs_model = any(map(self.reward.needs_model, kinds))
@@ -158,7 +171,7 @@ def _column(name: str, values: Any, count: int | None = None) -> Sequence[Any]:
         raise TypeError(f"expected a list with one item per sample as {name}, got {type(values).__name__}")
     if count is not None and len(values) != count:
         raise ValueError(f"expected {count} {name}, one per completion, got {len(values)}")
-    return values.tolist() if isinstance(values, Tensor) else values  # The items of a tensor do not hash by value.
+    return [item.tolist() if isinstance(item, Tensor) else item for item in values]  # Tensors do not hash by value.
 
 
 def _task_type(index: int, task_type: Any) -> str | None:

@@ -141,7 +141,8 @@ class Encoder:
         """The text that the policy wrote. A server that parses reasoning has moved it to a field of its own."""
         if len(messages) != 1:
             raise ValueError(f"expected one message as the completion, got {len(messages)}")
-        content, reasoning = (messages[0].get(key) or "" for key in ("content", "reasoning_content"))
+        content = messages[0].get("content") or ""
+        reasoning = next(filter(None, map(messages[0].get, ("reasoning_content", "reasoning", "thinking"))), "")
         if not isinstance(content, str) or not isinstance(reasoning, str):
             raise ValueError(f"expected text in the completion's message, got {messages[0]!r:.60}")
         if not reasoning:

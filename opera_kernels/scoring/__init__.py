@@ -4,7 +4,7 @@ from opera_kernels.scoring.branches import EMPTY, Branch, BranchScores, Ids, che
 from opera_kernels.scoring.budget import default_max_tokens
 from opera_kernels.scoring.cache import PrefixCache
 from opera_kernels.scoring.distributed import is_sharded
-from opera_kernels.scoring.inputs import as_ids
+from opera_kernels.scoring.inputs import as_ids, is_table, table_rows
 from opera_kernels.scoring.logprob import ref_logprob, ref_logprob_and_entropy, step_logprobs
 from opera_kernels.scoring.models import TREE_MODEL_TYPES, max_positions, unwrap
 from opera_kernels.scoring.score import Progress, score_branches
@@ -25,10 +25,12 @@ __all__ = [
     "encode_context",
     "encode_continuation",
     "is_sharded",
+    "is_table",
     "max_positions",
     "ref_logprob",
     "ref_logprob_and_entropy",
     "score_branches",
     "step_logprobs",
+    "table_rows",
     "unwrap",
 ]

@@ -15,7 +15,7 @@ from opera_kernels.ops.token_logprobs import token_logprobs, token_logprobs_and_
 from opera_kernels.scoring import models
 from opera_kernels.scoring.attention import PassAttention
 from opera_kernels.scoring.branches import Ids, to_device
-from opera_kernels.scoring.distributed import is_fsdp_unit
+from opera_kernels.scoring.distributed import find_ddp, is_fsdp_unit
 from opera_kernels.scoring.layers import faster_layers
 from opera_kernels.scoring.switch import Change, changed, scoring_changes
 
@@ -29,8 +29,8 @@ class Adapter:
 
     def __init__(self, model: nn.Module, *, temperature: float = 1.0, entropy: bool = False) -> None:
         # Without gradients DDP has nothing to average, and its forward would wait for the other ranks.
-        if isinstance(model, nn.parallel.DistributedDataParallel) and not torch.is_grad_enabled():
-            model = model.module
+        if (ddp := find_ddp(model)) is not None and not torch.is_grad_enabled():
+            model = ddp.module
         # Calls go to the outermost wrapper, where DDP and FSDP do their work.
         self.model, self.inner = model, models.unwrap(model)
         self.temperature, self.entropy = temperature, entropy
@@ -78,7 +78,8 @@ class Adapter:
             # With no mask, transformers would read the positions back from the device to look for packing.
             attention_mask=torch.ones_like(ids_1T, dtype=torch.bool),
             position_ids=attention.positions_S[None, -len(tokens) :].long(),
-            logits_to_keep=to_device(rows, self.device),
+            # A model that accelerate has spread out may end on another device, and any device takes a host index.
+            logits_to_keep=rows if hasattr(self.inner, "_hf_hook") else to_device(rows, self.device),
             pass_attention=attention,
         )
         if attention.calls != self.config.num_hidden_layers:
@@ -120,6 +121,7 @@ class Adapter:
 
     def _from_logits(self, logits_NV: Tensor, targets_N: Tensor) -> Tensor:
         op: Any = token_logprobs_and_entropy if self.entropy else token_logprobs
+        logits_NV = logits_NV.float() if logits_NV.dtype == torch.float64 else logits_NV
         return self._stacked(op(logits_NV, targets_N.to(logits_NV.device), temperature=self.temperature))
 
     def _stacked(self, values: Any) -> Tensor:
@@ -148,7 +150,7 @@ def _attend(
     # Under autocast, the rotary embedding leaves queries and keys wider than the values.
     inputs = (x[0].transpose(0, 1).to(value_1HTD.dtype) for x in (query_1HTD, key_1HTD, value_1HTD))
     options: dict[str, Any] = {"window": attention_mask.window, "scale": scaling, "softcap": softcap, "sinks": s_aux}
-    return pass_attention(module.layer_idx, *inputs, **options)[None], None
+    return pass_attention(*inputs, **options)[None], None
 
 
 @functools.cache

@@ -20,7 +20,6 @@ class PassAttention:
 
     def __call__(
         self,
-        layer: int,
         query_THD: Tensor,
         key_THD: Tensor,
         value_THD: Tensor,
@@ -30,7 +29,8 @@ class PassAttention:
         softcap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        self.calls += 1
+        # Layers are told apart by their order, since a model may run one module twice.
+        layer, self.calls = self.calls, self.calls + 1
         device = query_THD.device  # A model may be spread over several.
         key_SHD, value_SHD = key_THD, value_THD
         if ancestors := len(self.ends_S) - len(query_THD):

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -23,10 +24,14 @@ def default_max_tokens(model: nn.Module) -> int:
 
 def default_budget(adapter: Adapter, *, holds_logits: bool) -> int:
     config = adapter.config
-    hidden = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = experts * (hidden + (getattr(config, "moe_intermediate_size", None) or inner))
+
+    def width(name: str, default: int) -> int:
+        return int(np.max(getattr(config, name, None) or default))  # Some configs list one for each layer.
+
+    hidden = width("hidden_size", 4096)
+    inner = width("intermediate_size", 4 * hidden)
+    if experts := width("num_experts_per_tok", 0):
+        inner = experts * (hidden + width("moe_intermediate_size", inner))
     # Alive at once in an MLP: gate, up and their product, beside a few copies of the hidden state. All as float32.
     token_bytes = 4 * (3 * inner + 4 * hidden + (2 * adapter.vocabulary if holds_logits else 0))
     if adapter.device.type == "cuda":

@@ -22,9 +22,14 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def find_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
+    uncompiled = getattr(model, "_orig_mod", model)
+    return uncompiled if isinstance(uncompiled, nn.parallel.DistributedDataParallel) else None
+
+
 def agreed_passes(model: nn.Module, passes: int, device: torch.device) -> int:
     """How many forward passes this rank must make, if its own work takes `passes`."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
+    if find_ddp(model) is not None:
         return max(passes, 1)  # A rank with no work still joins the averaging of gradients.
     if not is_sharded(model):
         return passes
@@ -38,6 +43,5 @@ def agreed_passes(model: nn.Module, passes: int, device: torch.device) -> int:
 
 def synchronised_only_if(last: bool, model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Makes the passes of a call one step to DDP, which would otherwise broadcast buffers before each."""
-    if isinstance(model, nn.parallel.DistributedDataParallel) and not last:
-        return model.no_sync()
-    return contextlib.nullcontext()
+    ddp = find_ddp(model)
+    return contextlib.nullcontext() if ddp is None or last else ddp.no_sync()

@@ -31,6 +31,28 @@ def as_ids(item: TokenIds, name: str) -> Ids:
     return array.astype(np.int64)
 
 
+def is_table(batch: Any) -> bool:
+    return isinstance(batch, Mapping) or (isinstance(batch, Tensor | np.ndarray) and batch.ndim > 1)
+
+
+def table_rows(batch: Any, kind: str, model: Any, tokenizer: Any) -> list[Ids]:
+    """The rows of a tokenizer's output or of a 2-D array, refused if padding or an added BOS would be scored."""
+    inner = unwrap(model) if isinstance(model, nn.Module) else None
+    sources = [tokenizer, getattr(inner, "generation_config", None), inner and inner.config.get_text_config()]
+    bos, eos, pad = (_special_ids(sources, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id"))
+    if isinstance(batch, Mapping):
+        rows = _masked_rows(batch, kind)
+    else:
+        rows = _rows(batch, kind)
+        _check_unpadded(rows, kind, pad, eos)
+    if kind == "reference" and rows and all(len(row) and row[0] in bos for row in rows):
+        raise ValueError(
+            f"every reference starts with the BOS id {rows[0][0]}: tokenise them with add_special_tokens=False, "
+            "or pass a list of rows if that id is meant"
+        )
+    return rows
+
+
 class Reader:
     """Reads the arguments of one call. Text needs the tokenizer."""
 
@@ -69,11 +91,9 @@ class Reader:
         ids, _, ends = encode_continuation(self._tokenizer("step 0"), "".join(texts))
         return ids, np.searchsorted(ends, np.cumsum([0, *map(len, texts)]), side="right")
 
-    def _batch(self, batch: Batch, kind: str, read: Callable[[Item, str], Ids]) -> list[Ids]:
-        if isinstance(batch, Mapping):
-            return self._tokenizer_output(batch, kind)
-        if isinstance(batch, Tensor | np.ndarray):
-            return self._unpadded(batch, kind)
+    def _batch(self, batch: Any, kind: str, read: Callable[[Item, str], Ids]) -> list[Ids]:
+        if is_table(batch):
+            return table_rows(batch, kind, self.inner, self.tokenizer)
         if not isinstance(batch, Iterable):
             raise TypeError(f"expected a sequence of {kind}s, got {type(batch).__name__}")
         # A group repeats its prompt and reference. Each is read once, and its branches then hold the same array.
@@ -83,26 +103,6 @@ class Reader:
             if key not in known:
                 known[key] = read(item, f"{kind} {index}")
         return [known[key] for key in keys]
-
-    def _tokenizer_output(self, batch: Mapping[str, Any], kind: str) -> list[Ids]:
-        if not {"input_ids", "attention_mask"} <= batch.keys():
-            raise ValueError(f"expected the {kind}s to have input_ids and attention_mask, got {list(batch)}")
-        rows, masks = _rows(batch["input_ids"], kind), _on_host(batch["attention_mask"])
-        if [len(row) for row in rows] != [len(mask) for mask in masks]:
-            raise ValueError(f"expected the attention_mask of the {kind}s to have the shape of their input_ids")
-        return [row[np.asarray(mask, dtype=bool)] for row, mask in zip(rows, masks, strict=True)]
-
-    def _unpadded(self, batch: Tensor | np.ndarray, kind: str) -> list[Ids]:
-        sources = self.inner.config.get_text_config(), getattr(self.inner, "generation_config", None), self.tokenizer
-        pads = {getattr(source, "pad_token_id", None) for source in sources}
-        rows = _rows(batch, kind)
-        for index, row in enumerate(rows):
-            if len(row) and (found := pads & {int(row[0]), int(row[-1])}):
-                raise ValueError(
-                    f"{kind} {index} starts or ends in the pad id {found.pop()}: pass the tokenizer's output with "
-                    "its attention_mask, or a list of rows if that id is meant"
-                )
-        return rows
 
     def _tokenizer(self, name: str) -> Any:
         if self.tokenizer is None:
@@ -116,6 +116,31 @@ def _is_one_item(value: Any) -> bool:
     if isinstance(value, str):
         return True
     return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], numbers.Number)
+
+
+def _special_ids(sources: list[Any], name: str) -> set[int]:
+    values = (getattr(source, name, None) for source in sources)
+    return {int(token) for value in values if value is not None for token in np.ravel(value)}
+
+
+def _masked_rows(batch: Mapping[str, Any], kind: str) -> list[Ids]:
+    if not {"input_ids", "attention_mask"} <= batch.keys():
+        raise ValueError(f"expected the {kind}s to have input_ids and attention_mask, got {list(batch)}")
+    rows, masks = _rows(batch["input_ids"], kind), _on_host(batch["attention_mask"])
+    if [len(row) for row in rows] != [len(mask) for mask in masks]:
+        raise ValueError(f"expected the attention_mask of the {kind}s to have the shape of their input_ids")
+    return [row[np.asarray(mask, dtype=bool)] for row, mask in zip(rows, masks, strict=True)]
+
+
+def _check_unpadded(rows: list[Ids], kind: str, pad: set[int], eos: set[int]) -> None:
+    for index, row in enumerate(rows):
+        # A model without a pad id is padded with its EOS. One of those at the start may be a BOS, as in GPT-2.
+        suspects = pad & {*row[:1], *row[-1:]} if pad else eos & {*row[-1:], *set(row[:1]) & set(row[1:2])}
+        if suspects:
+            raise ValueError(
+                f"{kind} {index} starts or ends in the pad id {suspects.pop()}: pass the tokenizer's output with "
+                "its attention_mask, or a list of rows if that id is meant"
+            )
 
 
 def _rows(batch: Any, kind: str) -> list[Ids]:

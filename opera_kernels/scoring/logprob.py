@@ -1,5 +1,7 @@
 """`ref_logprob` and its relatives: the log-probability of references, from a model or from logits."""
 
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -13,6 +15,8 @@ from opera_kernels.scoring.inputs import Batch, Item, Reader
 from opera_kernels.scoring.score import score_branches
 
 Result = Tensor | list[Tensor]
+
+_signature = functools.cache(inspect.signature)
 
 
 @overload
@@ -94,7 +98,13 @@ def step_logprobs(
 
 
 def _form(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    return _from_logits if isinstance(args[0] if args else options.get("logits"), Tensor) else _from_model
+    first = args[0] if args else options.get("logits")
+    form, name = (_from_logits, "logits") if isinstance(first, Tensor) else (_from_model, "a model")
+    try:
+        _signature(form).bind(False, *args, **options)
+    except TypeError as error:
+        raise TypeError(f"ref_logprob on {name}: {error}") from None
+    return form
 
 
 def _from_model(

@@ -43,7 +43,8 @@ def max_positions(model: nn.Module) -> int | None:
         for rope in _ropes(config)
         if rope["rope_type"] == "yarn" and rope.get("factor") and rope.get("original_max_position_embeddings")
     ]
-    return max([getattr(config, "max_position_embeddings", None) or 0, *stretched, 0]) or None
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 0
+    return max([stated, *stretched, 0]) or None
 
 
 def tree_obstacle(inner: Any, modules: list[nn.Module], longest: int) -> str | None:
@@ -55,6 +56,8 @@ def tree_obstacle(inner: Any, modules: list[nn.Module], longest: int) -> str | N
         return "the model runs its own code"
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         return f"it has layers of type {min(others)!r}"
+    if inner.dtype == torch.float64:
+        return "the kernels do not compute in float64"
     if not is_causal(config):
         return "its attention is not causal"
     if not has_fixed_rope(config, longest):

@@ -1,5 +1,6 @@
 """Runs branches through ordinary forward passes, for models that cannot take a packed tree."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ class PlainPasses:
         first_rows: dict[tuple[bytes, int], int] = {}
         spans, rows = {}, 0
         for index, branch in sorted(enumerate(branches), key=lambda item: -item[1].length):
-            key = branch.joined().tobytes(), len(branch.reference)
+            key = hashlib.sha256(branch.joined().data).digest(), len(branch.reference)
             if key not in first_rows:
                 first_rows[key] = rows
                 rows += len(branch.reference)

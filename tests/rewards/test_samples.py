@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 
 from opera_kernels import rewards
 from tests.rewards import by_hand
@@ -143,3 +144,31 @@ def test_nan_from_the_model_is_no_score(model, tokenizer):
     model.model.norm.weight.data.fill_(float("nan"))
     with pytest.raises(FloatingPointError, match="NaN"):
         rewards.score(model, tokenizer, *group(TRACES))
+
+
+@pytest.mark.parametrize("column", ["prompts", "references"])
+def test_padding_is_never_scored(model, tokenizer, column):
+    table = tokenizer(["add", "a short story"], add_special_tokens=False, padding=True, return_tensors="pt")
+    rows = tokenizer(["add", "a short story"], add_special_tokens=False).input_ids
+    arguments = {"prompts": ["a", "b"], "completions": ["c</think>d"] * 2, "references": ["e", "f"]}
+
+    def score(batch):
+        return rewards.score(model, tokenizer, **arguments | {column: batch}, reward="logprob")
+
+    assert score(table) == score(rows)
+    with pytest.raises(ValueError, match="0 starts or ends in the pad id"):
+        score(table.input_ids)
+
+
+def test_groups_may_be_named_by_tensors(tokenizer):
+    names = list(torch.tensor([7, 7]))
+    assert rewards.Plan(None, tokenizer, ["a"] * 2, ["b"] * 2, ["1"] * 2, reward="verifier", groups=names).groups == [
+        [0, 1]
+    ]
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+def test_each_servers_name_for_the_reasoning(tokenizer, field):
+    completion = [{"role": "assistant", "content": "12", field: "Add them."}]
+    (sample,) = rewards.Plan(None, tokenizer, ["a"], [completion], ["12"], reward="verifier").samples
+    assert (sample.steps, sample.answer) == (["Add them."], "12")

@@ -29,6 +29,11 @@ def shard(model):
     return model
 
 
+def compiled_ddp(model):
+    torch.compiler.set_stance("force_eager")  # The wrapper is what matters here.
+    return torch.compile(DistributedDataParallel(model), backend="eager")
+
+
 def score(model, pairs):
     return ok.ref_logprob(model, [pair[0] for pair in pairs], [pair[1] for pair in pairs], max_tokens=12)
 
@@ -59,6 +64,7 @@ def run_rank(rank, rendezvous):
         for wrap in (DistributedDataParallel, shard):
             check(make, wrap, PAIRS[6:] if rank else PAIRS[:6], checkpointing=True)
             check(make, wrap, [] if rank else PAIRS, checkpointing=False)
+    check(MODELS["tied"], compiled_ddp, [] if rank else PAIRS, checkpointing=False)
     dist.barrier()
     os._exit(0)  # Tearing gloo down can hang.
 

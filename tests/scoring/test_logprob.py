@@ -67,8 +67,11 @@ def test_items_in_any_form_and_one_reference_for_all(model, form):
 def test_padded_tokenizer_output(model, tokenizer, side, tensors):
     texts = ["add", "the user asks for a short story"]
     padded = tokenizer(texts, padding=True, padding_side=side, return_tensors=tensors)
+    bare = tokenizer(texts, padding=True, padding_side=side, return_tensors=tensors, add_special_tokens=False)
     rows = tokenizer(texts).input_ids
-    assert_same_values(ok.ref_logprob(model, padded, padded), sums(model, rows, rows))
+    assert_same_values(ok.ref_logprob(model, padded, bare), sums(model, rows, [row[1:] for row in rows]))
+    with pytest.raises(ValueError, match="every reference starts with the BOS id 1"):
+        ok.ref_logprob(model, padded, padded)
     with pytest.raises(ValueError, match="context 0 starts or ends in the pad id 0"):
         ok.ref_logprob(model, torch.as_tensor(padded.input_ids), [5])
 
@@ -76,6 +79,12 @@ def test_padded_tokenizer_output(model, tokenizer, side, tensors):
 def test_a_bare_tensor_without_padding(model):
     rows = [TRUNK[:4], TRUNK[4:8]]
     assert_same_values(ok.ref_logprob(model, torch.tensor(rows), torch.tensor(rows)), sums(model, rows, rows))
+
+
+@pytest.mark.parametrize("padded", [[5, 6, 2], [2, 2, 5]])
+def test_a_model_without_a_pad_id_is_padded_with_eos(padded):
+    with pytest.raises(ValueError, match="context 1 starts or ends in the pad id 2"):
+        ok.ref_logprob(tiny_model(pad_token_id=None), torch.tensor([[2, 4, 5], padded]), [5])
 
 
 def test_no_contexts(model):
@@ -160,6 +169,7 @@ def test_steps_as_text_are_tokenised_joined(model, tokenizer):
         ([[[3], [4, 5]]], [5], {}, TypeError, "context 0 .* got nested lists"),
         ([torch.tensor([[3, 4]])], [5], {}, TypeError, r"context 0 .* got shape \(1, 2\)"),
         ({"input_ids": [[3]]}, [5], {}, ValueError, "attention_mask"),
+        ([[3]], [5], {"shift": True}, TypeError, "ref_logprob on a model: .* 'shift'"),
         ([[3]], [5], {"reduction": "max"}, ValueError, "got 'max'"),
         ([[3]], [5], {"temperature": 0}, ValueError, "temperature, got 0"),
         ([[3]], [5], {"max_tokens": 0}, ValueError, "max_tokens .* got 0"),

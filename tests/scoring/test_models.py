@@ -2,13 +2,14 @@
 
 import warnings
 
+import accelerate
 import pytest
 import torch
 from torch import nn
 
 import opera_kernels as ok
 from opera_kernels.eager import onednn
-from opera_kernels.scoring import TREE_MODEL_TYPES, adapter, layers, max_positions
+from opera_kernels.scoring import TREE_MODEL_TYPES, adapter, default_max_tokens, layers, max_positions
 from tests.scoring.compare import PAIRS, TRUNK, assert_matches_plain, assert_same_values, ours, plain
 from tests.tiny import plain_logprobs, tiny_model
 
@@ -152,6 +153,30 @@ def test_a_model_loaded_for_flash_attention_takes_the_tree(model):
     model.config._attn_implementation = "flash_attention_2"
     assert_same_values(ours(model), expected)
     assert model.config._attn_implementation == "flash_attention_2"
+
+
+def test_a_layer_that_runs_twice(model):
+    model.model.layers[1] = model.model.layers[0]
+    assert_matches_plain(model)
+    assert_cache_matches_plain(model)
+
+
+@torch.no_grad()
+def test_a_model_that_accelerate_has_offloaded(model, tmp_path):
+    expected = plain(model)
+    assert_same_values(ours(accelerate.disk_offload(model, tmp_path, "cpu"), max_tokens=9), expected)
+
+
+def test_a_float64_model_gets_plain_passes(model):
+    with pytest.warns(UserWarning, match="float64"):
+        assert_matches_plain(model.double())
+
+
+def test_configs_that_name_their_sizes_otherwise(model):
+    assert max_positions(tiny_model("mpt", max_seq_len=24, max_position_embeddings=None)) == 24
+    expected = default_max_tokens(model)
+    vars(model.config)["intermediate_size"] = [8, model.config.intermediate_size]  # As in Gemma 3n.
+    assert default_max_tokens(model) == expected
 
 
 def test_a_hook_on_the_head_is_honoured(model):
