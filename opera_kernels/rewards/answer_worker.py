@@ -10,13 +10,24 @@ from typing import Any
 from math_verify import parse, verify
 
 
-def judge(given: str, expected: str, whole: bool, exact: bool) -> str:
+def judge(given: str, whole: bool, expected: str, expected_whole: bool, exact: bool) -> str:
     found = _parse(given, whole)
     if not found:
         return "unparsable"
     if exact:
         return "correct" if found[-1] == expected else "wrong"  # The last item is the text that was found.
-    return "correct" if verify(_parse(expected, True), found, timeout_seconds=None) else "wrong"
+    wanted = _parse(expected, expected_whole) or _parse(expected, True)
+    equal = verify(wanted, found, timeout_seconds=None) and not _are_small_and_unequal(wanted[0], found[0])
+    return "correct" if equal else "wrong"
+
+
+def _are_small_and_unequal(*values: Any) -> bool:
+    """math-verify rounds to six decimals, under which all small numbers are equal."""
+    if not all(getattr(value, "is_number", False) and value.is_real for value in values):
+        return False
+    left, right = (value.evalf() for value in values)
+    size = max(abs(left), abs(right))
+    return bool(size < 1e-3 and abs(left - right) > 1e-3 * size)
 
 
 @lru_cache(maxsize=4096)  # A reference comes once for each member of its group.
@@ -32,7 +43,7 @@ def main() -> None:
     # The timer's signal ends the process even inside C code, and even if the parent is gone. It counts CPU time,
     # so a busy machine turns no right answer into a timeout.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    judge("It is $\\frac{x}{2}$.", "0.5 x", whole=False, exact=False)  # The first call builds the parsers.
+    judge("It is $\\frac{x}{2}$.", False, "0.5 x", True, exact=False)  # The first call builds the parsers.
     print("ready", file=verdicts, flush=True)
     for line in sys.stdin:
         *request, timeout = json.loads(line)

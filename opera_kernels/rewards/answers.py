@@ -18,7 +18,12 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")  # An escaped brace is matched so that it is skipped.
 _COMMAND = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|begin|end)\{[^{}]*\}|\\[A-Za-z]+|\\[\\$]")
 _PROSE = re.compile(r"[$\n]|\\[(\[]|\*\*\S+\*\*|[A-Za-z]{4}|[A-Za-z]{2}:?\s+\w|[\u3040-\u9fff\uac00-\ud7af]")
-_WORDS = re.compile(r"[A-Za-z ]{4,}")
+_WORDS = re.compile(r"[A-Za-z ]{4,}|[A-Z]{2,3}")
+_DELIMITER = re.compile(r"\$|\\[(\[]")
+# What ends a formula that stands in prose: a word, the end of a sentence, bold marks, or East Asian text.
+_BREAK = re.compile(r"(?<![\w\\{])(?:\d*[A-Za-z]{2,}|[aI](?= [a-z]{2}))\b|[.:;!?](?!\S)|\n|\*\*|[\u3000-\uffef]")
+# As Python writes a float. With fewer digits, as in 2e-3, the e may be Euler's number.
+_SCIENTIFIC = re.compile(r"(-?\d+(?:\.\d+)?)[eE]([-+]\d{2,})")
 
 _Worker = subprocess.Popen[str]
 _idle: list[_Worker] = []
@@ -30,20 +35,34 @@ def verify(answer: str, reference: str, *, exact: bool = False, timeout: float =
     The last box holds the final answer. Without one it is the whole text if that is a bare formula, and otherwise
     what math-verify finds. `exact` compares it with the reference as a string.
     """
-    expected = last_box(reference) or reference.strip()
-    boxed = _BOX.search(answer)
-    given = last_box(answer) if boxed else answer.strip()
-    if given and given == expected:
+    (given, whole), (expected, expected_whole) = _final(answer), _final(reference)
+    if given and (given == expected or given == reference.strip() or answer.strip() == reference.strip()):
         return "correct"
-    if not given or not (boxed or any(map(str.isalnum, given))):
+    if not given or not (_BOX.search(answer) or any(map(str.isalnum, given))):
         return "unparsable"
-    # In a bare formula such as \sqrt{2}, math-verify's search would find the number 2.
-    whole = bool(boxed) or not _PROSE.search(_COMMAND.sub("", given))
     if exact and whole:
         return "wrong"
     if whole and _WORDS.fullmatch(given) and _WORDS.fullmatch(expected):  # As products of letters, anagrams are equal.
         return "correct" if given.lower().split() == expected.lower().split() else "wrong"
-    return _ask_worker(json.dumps([given, expected, whole, exact, timeout]))
+    # A reference in words, such as a name, holds nothing to search for.
+    expected_whole = expected_whole or not any(map(str.isdigit, expected))
+    return _ask_worker(json.dumps([given, whole, expected, expected_whole, exact, timeout]))
+
+
+def _final(text: str) -> tuple[str, bool]:
+    """The part of `text` that holds its final answer, and whether it is that answer whole or must be searched.
+
+    A formula is not left to math-verify's search, which would find the number 2 in 2\\sqrt{3}.
+    """
+    text, boxed = text.strip(), bool(_BOX.search(text))
+    if boxed or not _PROSE.search(_COMMAND.sub("", text)):
+        formula = (last_box(text) or "") if boxed else text
+        number = _SCIENTIFIC.fullmatch(formula)
+        return rf"{number[1]}\times10^{{{int(number[2])}}}" if number else formula, True
+    runs = [run.strip(" ,") for run in _BREAK.split(text) if re.search(r"[\d\\]", run)]
+    if runs and re.search(r"[A-Za-z]", runs[-1]) and not _DELIMITER.search(text):
+        return runs[-1], True
+    return text, False
 
 
 def last_box(text: str) -> str | None:
