@@ -135,10 +135,13 @@ def _noise(
 ) -> tuple[Share, Share, float | None]:
     """The step signs and ranks that differ between float32 and bf16, and the largest difference in a gain."""
     model = unwrap(plan.model)
-    runs = [
-        real if model.dtype == dtype else compute(_copy_as(model, dtype), plan.sample_branches)
-        for dtype in (torch.float32, torch.bfloat16)
-    ]
+    # Under mixed precision, neither run would be in the precision that it stands for.
+    mixed = torch.is_autocast_enabled(model.device.type) or "_original_forward" in vars(model)
+    with torch.autocast(model.device.type, enabled=False):
+        runs = [
+            real if model.dtype == dtype and not mixed else compute(_copy_as(model, dtype), plan.sample_branches)
+            for dtype in (torch.float32, torch.bfloat16)
+        ]
     places = zip(*(_places(plan.collect(logprobs, 0)) for logprobs in runs), strict=True)
     ranks = Share.of(precise != rounded for precise, rounded in places)
     opera = plan.reward
@@ -170,4 +173,7 @@ def _copy_as(model: nn.Module, dtype: torch.dtype) -> nn.Module:
         else weight
         for weight in model.parameters()
     }
-    return copy.deepcopy(model, weights)
+    clone = copy.deepcopy(model, weights)
+    if "_original_forward" in vars(clone):  # accelerate has wrapped it in autocast.
+        clone.forward = clone._original_forward  # type: ignore[assignment]
+    return clone

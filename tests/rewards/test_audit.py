@@ -1,5 +1,6 @@
 import copy
 import json
+import types
 from dataclasses import asdict
 
 import numpy as np
@@ -86,3 +87,13 @@ def test_the_verifier_is_audited_without_a_model(tokenizer):
         (0, 55),
         (100, 55),
     ]
+
+
+def test_mixed_precision_does_not_hide_the_noise(model, tokenizer):
+    arguments = tokenizer, ["Add."], ["<think>So.\n\nWait, no.\n\nBut yes.</think>12"], ["The answer is 12."]
+    expected = rewards.audit(model, *arguments).min_gain
+    with torch.autocast("cpu", torch.bfloat16):
+        assert rewards.audit(model, *arguments).min_gain == expected
+    model._original_forward = model.forward  # As accelerate prepares a model.
+    model.forward = types.MethodType(torch.autocast("cpu", torch.bfloat16)(type(model).forward), model)
+    assert rewards.audit(model, *arguments).min_gain == expected
