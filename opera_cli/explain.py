@@ -31,7 +31,7 @@ def explain_file(settings: Settings, out: Path, max_groups: int | None) -> None:
             page = render(
                 _groups(spool, scorer, spool.batches(scorer.batch_size, max_groups), statuses, show),
                 leaders=spool.leaders(max_groups),
-                keywords=rewards.keyword_pattern(getattr(scorer.reward, "keywords", rewards.KEYWORDS)),
+                keywords=rewards.keywords_of(scorer.reward),
                 source="standard input" if str(settings.file) == "-" else settings.file.name,
                 model=settings.model,
                 reward=scorer.reward.name,

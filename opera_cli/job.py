@@ -78,7 +78,9 @@ class Job:
         show(1)
         flat = scores.flat_groups()
         return {
-            "results": [(row.number, self._result(score)) for row, score in zip(rows, scores, strict=True)],
+            "results": [
+                (row.number, self.scorer.reward.record(score)) for row, score in zip(rows, scores, strict=True)
+            ],
             "totals": {
                 "rows": batch.rows,
                 "characters": batch.size,
@@ -88,10 +90,6 @@ class Job:
                 "flat groups": sum(flat),
             },
         }
-
-    def _result(self, score: rewards.Score) -> dict[str, Any]:
-        advantage = {"advantage": score.advantage} if self.scorer.reward.has_advantage else {}
-        return {"reward": score.reward, **advantage, "status": score.status, **score.parts}
 
     def _keep(self, record: dict[str, Any]) -> None:
         first_row, _ = record["results"][0]
@@ -107,7 +105,8 @@ class Job:
         self._read_journal()
         if missing := self.spool.rows - self.totals["rows"]:
             raise UserError(f"{self.journal.folder} lacks {missing:,} rows; every machine must see this same folder")
-        renamed = _make_room(self.spool.columns, set(self._result(rewards.Score(None))) | {*self.scorer.reward.columns})
+        reward = self.scorer.reward
+        renamed = _make_room(self.spool.columns, {*reward.record(rewards.Score(None)), *reward.columns})
 
         def rows() -> Iterator[dict[str, Any]]:
             for data, result in self.spool.results():

@@ -32,13 +32,12 @@ def load_model(name: str, *, device: Any = None, dtype: Any = None, trust_remote
         raise UserError(f"expected a dtype among {', '.join(DTYPES)}; got {dtype!r}")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     with _loading(name):
         from transformers import AutoModelForCausalLM
 
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
-            dtype=dtype,
+            dtype=dtype or default_dtype(device),
             device_map=None if device.type == "cpu" else device,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
@@ -47,6 +46,10 @@ def load_model(name: str, *, device: Any = None, dtype: Any = None, trust_remote
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"cannot load the model {name!r}: it lacks {len(missing)} weight(s), such as {missing[0]}")
     return model.eval()
+
+
+def default_dtype(device: Any) -> str:
+    return "bfloat16" if device.type == "cuda" else "float32"
 
 
 def pick_device(name: Any = None) -> Any:

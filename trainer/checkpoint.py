@@ -6,6 +6,7 @@ both follow from the seed and the step.
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -51,7 +52,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 
 def latest(out: Path) -> Path | None:
-    return max(out.glob("checkpoints/step-*"), key=lambda path: int(path.name.removeprefix("step-")), default=None)
+    return max(_named(out, r"step-\d+"), key=lambda path: int(path.name.removeprefix("step-")), default=None)
 
 
 def read_state(folder: Path) -> dict[str, Any]:
@@ -75,7 +76,7 @@ def save(out: Path, parameters: Mapping[str, Tensor], optimizer: torch.optim.Opt
             save_file(gather(tensors), partial / f"{name}.safetensors")
         updates = {name: int(moments["step"]) for name, moments in stepped.items()}
         (partial / "state.json").write_text(json.dumps({"format": FORMAT, **state, "updates": updates}))
-    for older in set(folder.parent.iterdir()) - {folder}:
+    for older in _named(out, r"(\.partial-)?step-\d+") - {folder}:
         shutil.rmtree(older)
 
 
@@ -88,6 +89,11 @@ def load(folder: Path, parameters: Mapping[str, Tensor], optimizer: torch.optim.
         parameter = parameters[name]
         moments = {moment: _read(folder, moment, name, parameter) for moment in MOMENTS}
         optimizer.state[parameter] = {"step": torch.tensor(float(updates), device=parameter.device), **moments}
+
+
+def _named(out: Path, pattern: str) -> set[Path]:
+    """Users keep their own things beside the checkpoints, such as a copy named step-50-best."""
+    return {path for path in out.glob("checkpoints/*") if re.fullmatch(pattern, path.name) and path.is_dir()}
 
 
 def _read(folder: Path, file: str, name: str, like: Tensor) -> Tensor:

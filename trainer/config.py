@@ -52,7 +52,8 @@ class SynthConfig(Config):
 
     command = "synth"
 
-    temperature: float = setting("Sampling temperature.", 0.6, gt=0)
+    reward: str = setting("The reward whose tags and keywords apply.", "opera")
+    temperature: float = setting("Sampling temperature.", 0.6, ge=0.001)
     top_p: float = setting("Sample from the likeliest tokens that hold this much probability.", 0.95, gt=0, le=1)
     top_k: int = setting("Sample from this many tokens; 0 for all.", 20, ge=0)
     branches: int = setting("Paragraphs tried at each reflection.", 4, ge=1)
@@ -110,7 +111,7 @@ class RlConfig(TrainConfig):
     learning_rate: float = setting("AdamW's peak rate.", 1e-6, ge=0)
     algorithm: Literal["grpo", "rloo"] | None = setting("grpo for the opera reward, else rloo.", None)
     group_size: int = setting("Completions sampled for each prompt.", 8, ge=1)
-    temperature: float = setting("Temperature of sampling and of the policy's log-probabilities.", 1.0, gt=0)
+    temperature: float = setting("Temperature of sampling and of the policy's log-probabilities.", 1.0, ge=0.001)
     kl: float = setting("Weight of the KL to the starting model; 0 keeps no copy of it.", 0.001, ge=0)
     clip: float = setting("GRPO clips the ratio this far from 1.", 0.2, gt=0)
     updates_per_step: int = setting("GRPO's updates on one step's samples.", 1, ge=1)
@@ -119,9 +120,12 @@ class RlConfig(TrainConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "algorithm", self.algorithm or ("grpo" if self.reward == "opera" else "rloo"))
-        if self.algorithm == "rloo" and self.updates_per_step > 1:
+        if self.objective == "rloo" and self.updates_per_step > 1:
             raise ValueError(f"rloo is on-policy: expected updates_per_step 1, got {self.updates_per_step}")
+
+    @property
+    def objective(self) -> str:
+        return self.algorithm or ("grpo" if self.reward == "opera" else "rloo")
 
 
 COMMANDS = {kind.command: kind for kind in (RlConfig, SftConfig, SynthConfig, EvalConfig)}

@@ -18,11 +18,11 @@ from opera_cli.values import to_json
 from opera_kernels import rewards
 
 from .config import EvalConfig
-from .logs import Line, mean
+from .logs import Line, mean, read_log
 from .policy import load
 from .run import Run, share
 from .sampling import Draft, sample
-from .task import Completion, Example, Task, answer_context, sample_row
+from .task import Completion, Example, Task, answer_context
 
 TRACE, ANSWER = 2**32 - 1, 2**32 - 2  # These stand where a training seed has its step.
 
@@ -46,15 +46,16 @@ def evaluate_model(config: EvalConfig, *, resume: bool = False) -> None:
     model = load(config)
     task.bind(model)
     kept = task.fitting(examples, (lambda example: len(example.prompt) + 1) if traces else None)
-    with run.claim():
-        with run.progress() as bar:
-            metrics, rows = evaluate(task, model, kept, config.eval_samples, bar, traces)
-        metrics["skipped_prompts"] = len(examples) - len(kept)
-        run.begin({})
-        run.append("samples.jsonl", rows)
-        run.append("eval.jsonl", [metrics])
+    with run.claim(task.digests(model)):
+        if not (finished := read_log(run.folder / "eval.jsonl")):
+            with run.progress() as bar:
+                metrics, rows = evaluate(task, model, kept, config.eval_samples, bar, traces)
+            finished = [metrics | {"skipped_prompts": len(examples) - len(kept)}]
+            run.begin({})
+            run.append("samples.jsonl", rows)
+            run.append("eval.jsonl", finished)
         if run.world.is_main_process:
-            print(to_json(metrics))
+            print(to_json(finished[0]))
 
 
 def held_out(task: Task, path: str) -> list[Example]:
@@ -68,7 +69,7 @@ def held_out(task: Task, path: str) -> list[Example]:
 def read_traces(task: Task, path: str, examples: Sequence[Example]) -> Traces:
     found = defaultdict(list)
     for trace in task.read(path, ("completion",)):
-        found[trace.prompt.tobytes()].append(task.given(trace).ids[len(trace.prompt) :])
+        found[trace.prompt.tobytes()].append(task.given(trace).completion)
     for example in examples:
         if example.prompt.tobytes() not in found:
             raise UserError(f"{example.row.where}: {path} has no completion for this prompt")
@@ -102,7 +103,7 @@ def summarise(groups: Sequence[Sequence[Result]]) -> Line:
         "prompts": len(groups),
         "greedy_success": mean(mean(result.greedy for result in group) for group in groups),
         "sampled_success": mean(mean(result.sampled for result in group) for group in groups),
-        **(_likelihoods([group for group in scored if group]) if any(scored) else {}),
+        **(_likelihoods([group for group in scored if group], max(map(len, groups))) if any(scored) else {}),
         "reward": mean(result.score.reward for result in results),
         **{f"reward/{name}": value for name, value in rewards.part_means(result.score for result in results).items()},
         "reasoning_tokens": mean(result.likelihood.reasoning_tokens for result in results),
@@ -112,18 +113,18 @@ def summarise(groups: Sequence[Sequence[Result]]) -> Line:
     }
 
 
-def _likelihoods(groups: Sequence[Sequence[rewards.Score]]) -> Line:
-    """Each prompt weighs the same, however many traces it has."""
+def _likelihoods(groups: Sequence[Sequence[rewards.Score]], count: int) -> Line:
+    """Each prompt weighs the same, however many of its `count` traces have a score."""
     sums = [np.array([score.logprob for score in group]) for group in groups]
     mean_P = np.array([logprobs.mean() for logprobs in sums])
     lengths_P = np.array([group[0].target_tokens for group in groups])
-    per_answer, count = np.mean(mean_P / lengths_P), min(map(len, sums))
+    per_answer = np.mean(mean_P / lengths_P)
     metrics = {
         "expected_exact_match": np.mean([np.exp(logprobs).mean() for logprobs in sums]),
         "logprob_per_token": mean_P.sum() / lengths_P.sum(),
         "logprob_per_answer": per_answer,
         "perplexity": np.exp(-per_answer),
-        f"logprob_mc{count}": np.mean([np.logaddexp.reduce(logprobs[:count]) for logprobs in sums]) - np.log(count),
+        f"logprob_mc{count}": np.mean([np.logaddexp.reduce(logprobs) - np.log(len(logprobs)) for logprobs in sums]),
     } | {"logprob_mc1": mean_P.mean()}
     return {name: float(value) for name, value in metrics.items()}
 
@@ -152,12 +153,12 @@ def _measure(
     scores = likelihoods
     if task.reward != plan.reward:
         read = sampled if task.reward.needs_answer else items
-        completions = [[read[i].ids[read[i].prompt_length :] for i in group] for group in plan.groups]
+        completions = [[read[i].completion for i in group] for group in plan.groups]
         scores = task.plan(model, examples, completions, task.reward).run()
     verifier, results = _sibling(task.reward, rewards.Verifier), defaultdict(list)
     for i, (example, _) in enumerate(owners):
         first, second = (verifier.measure(own[i], []).correct if checked[i] else None for own in (greedy, sampled))
-        row = sample_row(example, str(example.number + 1), sampled[i], scores[i])
+        row = task.sample_row(example, str(example.number + 1), sampled[i], scores[i])
         results[example.number].append(Result(likelihoods[i], scores[i], first, second, row))
     return results
 
@@ -172,10 +173,9 @@ def _answered(
     task: Task, model: Any, items: list[rewards.Sample], seeds: Sequence[Any], wanted: list[bool], temperature: float
 ) -> list[rewards.Sample]:
     """The traces, the wanted ones followed by the bridge and an answer of up to `max_new_tokens`."""
-    limit, drafts = task.config.max_new_tokens, {}
+    drafts = {}
     for i in np.flatnonzero(wanted).tolist():
         context = answer_context(items[i]).tolist()
-        room = min(limit, task.positions - len(context)) if task.positions else limit
-        drafts[i] = Draft(context, room, task.stop_ids, seeds[i])
+        drafts[i] = Draft(context, task.room(len(context)), task.stop_ids, seeds[i])
     sample(model, list(drafts.values()), batch=task.config.sample_batch, temperature=temperature)
     return [task.continued(item, drafts[i]) if i in drafts else item for i, item in enumerate(items)]

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from rich.progress import Progress
 
-from opera_cli.models import fingerprint
-from opera_cli.rows import digest
 from opera_cli.terminal import UserError
 
 from . import checkpoint
@@ -34,10 +32,9 @@ class Trainer(ABC):
         eval_examples = held_out(self.task, config.eval_data) if config.eval_data else []
         self.policy = self.load()
         self.task.bind(self.policy.actor)
-        self.examples, self.eval_examples = self.fitting(examples), self.task.fitting(eval_examples)
+        self.examples, self.eval_examples = self.task.fitting(examples, self.length), self.task.fitting(eval_examples)
         self.skipped = len(examples) - len(self.examples)
         self.eval_skipped = len(eval_examples) - len(self.eval_examples)
-        self.rows_digest = digest([digest(example.row.data) for example in examples + eval_examples])
         parameters = self.policy.parameters.values()
         self.optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
         self.times: dict[str, float] = {}
@@ -49,19 +46,19 @@ class Trainer(ABC):
     def learn(self, step: int) -> tuple[Line, list[Line]]:
         """Update the weights from this step's batch, and return its metrics and any samples to save."""
 
+    @abstractmethod
+    def length(self, example: Example) -> int:
+        """The positions that the model needs to learn from this example."""
+
     def load(self) -> Policy:
         return Policy(self.config)
 
-    def fitting(self, examples: list[Example]) -> list[Example]:
-        return self.task.fitting(examples)
-
     def train(self) -> None:
         config, run = self.config, self.run
-        with run.claim():
+        with run.claim(self.task.digests(self.policy.actor)):
             if (run.folder / "final").exists() and config.steps == run.saved["steps"]:
                 return run.say(f"{run.folder} has finished its {config.steps} steps")
-            inputs = {"data": self.rows_digest, "starting model": fingerprint(self.policy.actor, self.task.tokenizer)}
-            done = self._restore(inputs)
+            done = self._restore()
             with Monitor(run, done) as monitor, run.progress() as bar:
                 row = bar.add_task(config.command, total=config.steps, completed=done)
                 if not done:
@@ -73,7 +70,7 @@ class Trainer(ABC):
                         self._evaluate(step, monitor, bar)
                     if config.save_every and (last or step % config.save_every == 0):
                         monitor.flush()
-                        state = {"step": step, "inputs": inputs, "logs": run.sizes()}
+                        state = {"step": step, "logs": run.sizes()}
                         checkpoint.save(run.folder, self.policy.parameters, self.optimizer, state)
                     bar.advance(row)
             self.policy.export(run.folder / "final", self.task.tokenizer)
@@ -110,12 +107,10 @@ class Trainer(ABC):
             metrics, _ = evaluate(self.task, self.policy.actor, self.eval_examples, self.config.eval_samples, bar)
             monitor.log_eval({"step": step, **metrics, "skipped_prompts": self.eval_skipped})
 
-    def _restore(self, inputs: dict[str, str]) -> int:
+    def _restore(self) -> int:
         """Go back to the last checkpoint, or to the start, and return the number of steps that it has made."""
         run, folder = self.run, checkpoint.latest(self.run.folder)
-        state: Line = checkpoint.read_state(folder) if folder else {"step": 0, "inputs": inputs, "logs": {}}
-        if changed := [name for name in inputs if inputs[name] != state["inputs"][name]]:
-            raise UserError(f"cannot resume {run.folder}: its {changed[0]} has changed")
+        state: Line = checkpoint.read_state(folder) if folder else {"step": 0, "logs": {}}
         finished = (run.folder / "final").exists()
         if finished and state["step"] < run.saved["steps"]:
             raise UserError(f"cannot extend {run.folder}: it has no checkpoint of its last step")

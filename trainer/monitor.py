@@ -74,6 +74,9 @@ def troubles(history: Sequence[Line], reward: str) -> Iterator[tuple[str, str]]:
     flat = round(sum(line["groups"] * (line["flat_groups"] or 0) for line in recent))
     if message := rewards.flat_warning(reward, flat, sum(line["groups"] for line in recent)):
         yield "reward", message
+    counts = {status: sum(line.get(f"status/{status}", 0) for line in recent) for status in rewards.STATUSES}
+    if 2 * counts["too_long"] > sum(counts.values()):
+        yield "too_long", "most samples and their references are too long for the model; lower max_new_tokens"
     for kind, advice in (("reasoning", "a length penalty, KL or a warm start"), ("answer", "min_answer_ratio or KL")):
         if recent[0][f"{kind}_tokens"] is not None:
             before, now = (fmean(line[f"{kind}_tokens"] for line in lines) for lines in (first, recent))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from opera_kernels.rewards import Sample, Score
-from opera_kernels.scoring import Branch, Ids
+from opera_kernels.scoring import Branch
 
 from .config import RlConfig
 from .sampling import Draft
@@ -38,13 +38,8 @@ class Rollout:
     start_logp_T: Tensor | None = None
     log_ratio: float = 0.0  # Σₜ log π/π_start over the actions.
 
-    @property
-    def prompt(self) -> Ids:
-        return self.sample.ids[: self.sample.prompt_length]
-
-    @property
-    def completion(self) -> Ids:
-        return self.sample.ids[self.sample.prompt_length :]
+    def term(self, loss: Callable[[Tensor], dict[str, Tensor]], temperature: float) -> Term:
+        return Term(self.sample.prompt, self.sample.completion, loss, temperature)
 
 
 def standardised(values: Sequence[float | None]) -> list[float]:
@@ -64,9 +59,7 @@ def _advantages(values: Sequence[float | None], formula: Callable[[float, list[f
 def grpo_terms(group: Sequence[Rollout], config: RlConfig, step_tokens: int) -> list[Term]:
     advantages = standardised([rollout.score.reward for rollout in group])
     return [
-        Term(
-            rollout.prompt, rollout.completion, ClippedLoss(rollout, advantage, config, step_tokens), config.temperature
-        )
+        rollout.term(ClippedLoss(rollout, advantage, config, step_tokens), config.temperature)
         for rollout, advantage in zip(group, advantages, strict=True)
         if not rollout.masked and (advantage or config.kl)
     ]
@@ -110,7 +103,7 @@ def rloo_terms(group: Sequence[Rollout], config: RlConfig) -> list[Term]:
             continue
         if weight:
             loss = partial(_reinforce, rollout.actions_T, weight)
-            terms.append(Term(rollout.prompt, rollout.completion, loss, config.temperature))
+            terms.append(rollout.term(loss, config.temperature))
         for branch, slope_T in rollout.slopes:
             loss = partial(_direct, slope_T * share, reward * share / len(rollout.slopes))
             terms.append(Term(branch.joined()[: -len(branch.reference)], branch.reference, loss))

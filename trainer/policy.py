@@ -15,15 +15,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from opera_cli.models import load_model
+from opera_cli.models import default_dtype, load_model
 
 from .checkpoint import atomic_folder, gather, whole
 from .config import Config, TrainConfig
 
 
 def compute_dtype(config: Config) -> torch.dtype:
-    default = "float32" if PartialState().device.type == "cpu" else "bfloat16"
-    return getattr(torch, config.dtype or default)
+    return getattr(torch, config.dtype or default_dtype(PartialState().device))
 
 
 def load(config: Config, dtype: torch.dtype | None = None, device: torch.device | None = None) -> Any:

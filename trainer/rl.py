@@ -25,7 +25,7 @@ from .objectives import Rollout, grpo_terms, rloo_terms
 from .policy import Policy
 from .run import share
 from .sampling import Draft, sample
-from .task import Completion, Example, sample_row
+from .task import Completion, Example
 from .update import Term
 
 Groups = list[list[Rollout]]
@@ -36,10 +36,22 @@ class RlTrainer(Trainer):
 
     def read(self) -> list[Example]:
         config, reward = self.config, self.task.reward
-        if reward.has_advantage and (config.algorithm != "rloo" or config.group_size < 2):
-            got = f"{config.algorithm} and {config.group_size}"
-            raise UserError(f"{reward.name} expects the rloo algorithm and a group_size of at least 2, got {got}")
+        if reward.has_advantage and config.objective != "rloo":
+            raise UserError(f"{reward.name} expects the rloo algorithm, got {config.objective}")
+        if config.group_size == 1 and (reward.has_advantage or not self.direct):
+            learner = f"{config.objective} with {reward.name}"
+            raise UserError(f"{learner} learns by comparing completions: expected a group_size of at least 2, got 1")
         return self.task.read(config.data, ("reference",))
+
+    @property
+    def direct(self) -> bool:
+        """Whether the objective holds the reward's own gradient."""
+        return self.config.objective == "rloo" and self.task.reward.differentiable
+
+    def length(self, example: Example) -> int:
+        task, row = self.task, example.row
+        reference = row.reference if task.reward.needs_model(row.task_type) else None
+        return task.shortest(example) + len(task.ids(reference or ""))
 
     def load(self) -> Policy:
         return Policy(self.config, keep_start=self.config.kl > 0)
@@ -56,7 +68,9 @@ class RlTrainer(Trainer):
         updates = [self.update(terms) for _ in range(config.updates_per_step)]
         trained = {name: fmean(values[name] for values in updates) for name in updates[0]}
         rows = [
-            {"step": step, **sample_row(example, f"{step}-{slot}", r.sample, r.score), "truncated": not r.draft.stopped}
+            {"step": step}
+            | self.task.sample_row(example, f"{step}-{slot}", r.sample, r.score)
+            | {"truncated": not r.draft.stopped}
             for (slot, example), group in zip(slots, groups, strict=True)
             for r in group
             if config.samples_every and (step == 1 or step % config.samples_every == 0)
@@ -76,7 +90,7 @@ class RlTrainer(Trainer):
     def reward(self, examples: list[Example], drafts: list[list[Draft]]) -> tuple[Groups, rewards.Scores]:
         config, actor = self.config, self.policy.actor
         plan = self.task.plan(actor, examples, [[draft.ids for draft in group] for group in drafts], self.task.reward)
-        if config.algorithm == "rloo" and plan.reward.differentiable and plan.branches:
+        if self.direct and plan.branches:
             scores, slopes = scores_and_slopes(plan)
         else:
             scores, slopes = plan.run(), [[] for _ in plan.samples]
@@ -90,7 +104,7 @@ class RlTrainer(Trainer):
     def compare_with_start(self, rollouts: list[Rollout]) -> None:
         if not (self.config.kl and rollouts):
             return
-        prompts, completions = [r.prompt for r in rollouts], [r.completion for r in rollouts]
+        prompts, completions = [r.sample.prompt for r in rollouts], [r.sample.completion for r in rollouts]
         with self.policy.start() as model:
             logps = ref_logprob(model, prompts, completions, reduction="none", temperature=self.config.temperature)
         sums = [logp_T.where(r.actions_T, 0).double().sum() for r, logp_T in zip(rollouts, logps, strict=True)]
@@ -98,7 +112,7 @@ class RlTrainer(Trainer):
             rollout.start_logp_T, rollout.log_ratio = logp_T, rollout.draft.logprob - total
 
     def terms(self, groups: Groups) -> list[Term]:
-        if self.config.algorithm == "rloo":
+        if self.config.objective == "rloo":
             return _flat([rloo_terms(group, self.config) for group in groups])
         step_tokens = sum(gather_object([sum(r.draft.sampled) for r in _flat(groups) if not r.masked]))
         return _flat([grpo_terms(group, self.config, step_tokens) for group in groups])

@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, and its logs, which a resumed run cuts back to its checkpoint."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,9 +22,11 @@ from . import settings
 from .config import Config
 
 LOGS = ("metrics.jsonl", "eval.jsonl", "samples.jsonl", "traces.jsonl")
-OUTPUTS = (settings.SAVED, *LOGS, "checkpoints", "final", "tensorboard")
+INPUTS = "inputs.json"
+OUTPUTS = (settings.SAVED, INPUTS, *LOGS, "checkpoints", "final", "tensorboard")
 # What a resumed run may change. The rest would make it another experiment under the old one's name.
-ADJUSTABLE = {"out", "steps", "save_every", "sample_batch", "micro_batch_tokens", "gradient_checkpointing", "fsdp"}
+ADJUSTABLE = {"steps", "save_every", "sample_batch", "micro_batch_tokens", "gradient_checkpointing", "fsdp"}
+ADJUSTABLE |= {"out", "model", "data", "eval_data", "traces"}  # Files may move: what they hold is compared instead.
 PATIENCE = timedelta(hours=6)  # A process that has sampled its groups waits for the slowest, far beyond NCCL's default.
 
 T = TypeVar("T")
@@ -41,11 +44,14 @@ class Run:
     def __init__(self, config: Config, *, resume: bool) -> None:
         self.config, self.folder, self.resume = config, Path(config.out), resume
         self.world = PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+        self.inputs: Mapping[str, str] = {}
         self.saved = self._check()
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Hold the folder against other runs."""
+    def claim(self, inputs: Mapping[str, str]) -> Iterator[None]:
+        """Hold the folder against other runs. `inputs` are digests, which a resumed run must share with its start."""
+        self.inputs = inputs
+        self._check()
         self.world.wait_for_everyone()  # Every process has made its check before the folder changes.
         with ExitStack() as held:
             if self.world.is_main_process:
@@ -59,11 +65,12 @@ class Run:
         self.world.wait_for_everyone()
 
     def begin(self, sizes: Mapping[str, int]) -> None:
-        """Save the config, and cut each log back to its size in `sizes`, or to nothing."""
+        """Save the config and the digests, and cut each log back to its size in `sizes`, or to nothing."""
         if not self.world.is_main_process:
             return
-        with atomic_path(self.folder / settings.SAVED) as draft:
-            draft.write_text(settings.dump(self.config), encoding="utf-8")
+        for name, text in ((settings.SAVED, settings.dump(self.config)), (INPUTS, json.dumps(self.inputs))):
+            with atomic_path(self.folder / name) as draft:
+                draft.write_text(text, encoding="utf-8")
         for name, size in self.sizes().items():
             os.truncate(self.folder / name, min(size, sizes.get(name, 0)))
 
@@ -97,4 +104,7 @@ class Run:
         for name, value in asdict(self.config).items():
             if value != saved.get(name) and (name not in ADJUSTABLE or (name == "steps" and value < saved[name])):
                 raise UserError(f"cannot resume {self.folder}: it has {name} = {saved.get(name)!r}, got {value!r}")
+        digests = json.loads((self.folder / INPUTS).read_bytes()) if INPUTS in found else self.inputs
+        if changed := [name for name, digest in self.inputs.items() if digest != digests.get(name)]:
+            raise UserError(f"cannot resume {self.folder}: its {changed[0]} has changed")
         return saved

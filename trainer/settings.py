@@ -1,5 +1,6 @@
 """Build one validated config from a run's saved settings, a YAML file and flags, each overriding the one before."""
 
+import re
 from dataclasses import asdict, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from opera_cli.terminal import UserError
+from opera_kernels import rewards
 
 from .config import COMMANDS, Config
 
@@ -16,6 +18,18 @@ RECIPES = Path(__file__).with_name("recipes")
 SAVED = "config.yaml"
 
 C = TypeVar("C", bound=Config)
+
+
+class _Yaml(yaml.SafeLoader):
+    """Reads 1e-5 as a number, as YAML 1.2 does. PyYAML would want 1.0e-5."""
+
+
+class _YamlWriter(yaml.SafeDumper):
+    """Quotes the texts that `_Yaml` would read as numbers."""
+
+
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None, _Yaml, _YamlWriter)
 
 
 def resolve(kind: type[C], source: str | None, flags: dict[str, Any], *, resume: bool = False) -> C:
@@ -27,9 +41,9 @@ def resolve(kind: type[C], source: str | None, flags: dict[str, Any], *, resume:
 
 
 def read(path: Path, kind: type[Config]) -> dict[str, Any]:
-    """A file's settings for one command: those at the top, and over them those in the command's own section."""
+    """A file's settings for one command: those at the top that it has, and over them those in its own section."""
     try:
-        document = yaml.safe_load(path.read_bytes())
+        document = yaml.load(path.read_bytes(), _Yaml)
     except yaml.YAMLError as error:
         raise UserError(f"{path}: {error}") from error
     if not isinstance(document, dict):
@@ -40,7 +54,8 @@ def read(path: Path, kind: type[Config]) -> dict[str, Any]:
     section = sections.get(kind.command) or {}
     if not isinstance(section, dict):
         raise UserError(f"{path}: expected `name: value` lines under {kind.command}, got {section!r}")
-    return _merge(document, section)
+    foreign = _names(*COMMANDS.values()) - _names(kind)
+    return _merge({name: value for name, value in document.items() if name not in foreign}, section)
 
 
 def validate(kind: type[C], settings: dict[str, Any]) -> C:
@@ -55,7 +70,7 @@ def validate(kind: type[C], settings: dict[str, Any]) -> C:
 
 
 def dump(config: Config) -> str:
-    return yaml.safe_dump({config.command: asdict(config)}, allow_unicode=True, sort_keys=False)
+    return yaml.dump({config.command: asdict(config)}, Dumper=_YamlWriter, allow_unicode=True, sort_keys=False)
 
 
 def _locate(source: str) -> Path:
@@ -69,8 +84,21 @@ def _locate(source: str) -> Path:
 
 def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Mappings such as `reward_options` merge key by key, so that a flag can change one option of a recipe."""
+    if over.get("reward", under.get("reward")) != under.get("reward", over.get("reward")):
+        under = under | {"reward_options": _common(under.get("reward_options", {}))}
     nested = [name for name, value in over.items() if isinstance(value, dict) and isinstance(under.get(name), dict)]
     return under | over | {name: under[name] | over[name] for name in nested}
+
+
+def _common(options: Any) -> Any:
+    """The options that outlast a change of reward: the format, the tags and the length penalty."""
+    return (
+        {name: options[name] for name in options.keys() & _names(rewards.Reward)} if type(options) is dict else options
+    )
+
+
+def _names(*kinds: type) -> set[str]:
+    return {setting.name for kind in kinds for setting in fields(kind)}
 
 
 def _explain(kind: type[Config], fault: Any) -> str:
@@ -80,6 +108,6 @@ def _explain(kind: type[Config], fault: Any) -> str:
     if fault["type"] == "missing":
         return f"{name} is required: pass --{name}, or set it in the config"
     if fault["type"] == "unexpected_keyword_argument":
-        close = get_close_matches(name, [setting.name for setting in fields(kind)], n=1)
+        close = get_close_matches(name, _names(kind), n=1)
         return f"{kind.command} has no setting {name!r}" + "".join(f" (did you mean {match!r}?)" for match in close)
     return f"{name}: {fault['msg'].removeprefix('Input ')}, got {fault['input']!r}"

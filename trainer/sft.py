@@ -36,30 +36,35 @@ class SftTrainer(Trainer):
         self.pairs = [self.pair(example) for example in examples]
         return examples
 
-    def fitting(self, examples: list[Example]) -> list[Example]:
-        return self.task.fitting(examples, lambda example: sum(map(len, self.pairs[example.number])))
+    def length(self, example: Example) -> int:
+        return sum(map(len, self.pairs[example.number]))
 
     def pair(self, example: Example) -> tuple[Ids, Ids]:
         """The context, and the target that carries the loss."""
         task, row = self.task, example.row
         for name in NEEDS[self.form]:
-            if not getattr(row, name):
+            if getattr(row, name) is None:
                 raise UserError(f"{row.where}: the {self.form} form of sft needs a {name}")
         if self.form == "traces":
-            item = task.given(example)
-            target = item.ids[item.prompt_length :]
-            # A text that was cut off must not teach the model to stop there.
-            if target[-1] != self.end_of_turn[0] and row.data.get("truncated") not in (True, "true"):
-                target = np.append(target, self.end_of_turn)
-            return example.prompt, target
+            return example.prompt, self.trace(example)
         if self.form == "reference":
-            item = task.sample(example, task.opening(example.prompt))
-            context, lead = example.prompt, [item.ids[item.prompt_length :], item.bridge]
+            item = task.sample(example, task.encoder.opening(example.prompt))
+            context, lead = example.prompt, [item.completion, item.bridge]
         else:
             item = task.given(example)
             context, lead = answer_context(item), []
         ending = [self.end_of_turn] if item.target[-1] != self.end_of_turn[0] else []
         return context, np.concatenate([*lead, item.target, *ending])
+
+    def trace(self, example: Example) -> Ids:
+        """The completion and one stop token. A text that was cut off gets none: it must not teach stopping there."""
+        item = self.task.given(example)
+        if not len(item.completion):
+            raise UserError(f"{example.row.where}: the traces form of sft needs a completion")
+        marked = str(example.row.data.get("truncated")).strip().casefold() in ("true", "1")
+        cut_off = marked or (not item.closed and self.task.layout.open_tag in item.text)
+        text = item.ids[item.prompt_length : item.length]
+        return text if cut_off and item.length == len(item.ids) else np.append(text, self.end_of_turn)
 
     def learn(self, step: int) -> tuple[Line, list[Line]]:
         pairs = [self.pairs[example.number] for example in self.batch(step)]

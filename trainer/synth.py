@@ -3,6 +3,7 @@
 All prompts of a batch go through these rounds together, and the branches of a round share one prefill.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from opera_cli.terminal import UserError
-from opera_cli.values import decoder
 from opera_kernels import rewards
 
 from .config import SynthConfig
@@ -27,19 +27,21 @@ FILE = "traces.jsonl"
 class Trace:
     example: Example
     ids: list[int]
+    budget: int  # The most tokens of reasoning.
     reflections: int = 0
     ended: bool = False  # The model has closed its reasoning, or its turn.
 
-    def has_room(self, budget: int) -> bool:
-        return not self.ended and len(self.ids) < budget
+    @property
+    def room(self) -> int:
+        return 0 if self.ended else max(self.budget - len(self.ids), 0)
 
 
 class Stretch(Draft, ABC):
     """More reasoning. It ends early where the model writes the closing tag or ends its turn."""
 
-    def __init__(self, task: Task, trace: Trace, budget: int, member: int) -> None:
+    def __init__(self, task: Task, trace: Trace, member: int) -> None:
         seed = (task.config.seed, trace.example.number, trace.reflections, member)
-        super().__init__([*trace.example.prompt.tolist(), *trace.ids], budget - len(trace.ids), task.stop_ids, seed)
+        super().__init__([*trace.example.prompt.tolist(), *trace.ids], trace.room, task.stop_ids, seed)
         self.task, self.ended = task, False
 
     def accept(self, token: int, logprob: float, entropy: float) -> None:
@@ -63,7 +65,7 @@ class UntilKeyword(Stretch):
 
     def reached(self, tail: str) -> bool:
         start = max(0, len(self.ids) - TAIL)
-        pattern = rewards.keyword_pattern(tuple(getattr(self.task.reward, "keywords", rewards.KEYWORDS)))
+        pattern = rewards.keywords_of(self.task.reward)
         match = pattern.search(tail, 1 if start else 0)  # A cut-off tail may start inside a word.
         if not match or match.end() == len(tail):  # Only the next character tells "but" from "button".
             return False
@@ -83,11 +85,11 @@ def synthesize(config: SynthConfig, *, resume: bool = False) -> None:
     model = load(config)
     task.bind(model)
     kept = task.fitting(examples)
-    with run.claim():
-        size, written, last = _progress(run, examples)
+    with run.claim(task.digests(model)):
+        size, written, last = _progress(run)
         run.world.wait_for_everyone()
         run.begin({FILE: size})
-        left = [example for example in kept if example.number > last]
+        left = [example for example in kept if example.number >= last]
         chunk = max(1, config.sample_batch // config.branches) * run.world.num_processes
         with run.progress() as bar:
             for start in bar.track(range(0, len(left), chunk), description="synth"):
@@ -95,31 +97,36 @@ def synthesize(config: SynthConfig, *, resume: bool = False) -> None:
                 run.append(FILE, sorted(rows, key=lambda row: row["row"]))
                 written += len(rows)
         dropped = f"{len(kept) - written} had no answer, {len(examples) - len(kept)} prompts were too long"
+        if not written:
+            raise UserError(f"no trace was written ({dropped}); a larger max_new_tokens leaves more room for answers")
         run.say(f"{written} traces are in {run.folder / FILE} ({dropped})")
 
 
 def write_traces(task: Task, config: SynthConfig, model: Any, examples: Sequence[Example]) -> list[dict[str, Any]]:
     """A row of SFT data for each example whose trace led to an answer."""
-    budget = config.max_new_tokens * 3 // 4 if config.reasoning_budget is None else config.reasoning_budget
+
+    def begin(example: Example) -> Trace:
+        room, budget = task.room(len(example.prompt)), config.reasoning_budget
+        opening = task.ids(task.encoder.opening(example.prompt))
+        return Trace(example, opening, budget if budget is not None and budget < room else room * 3 // 4)
 
     def write(drafts: Sequence[Draft]) -> None:
         batch, heat = config.sample_batch, config.temperature
         sample(model, drafts, batch=batch, temperature=heat, top_k=config.top_k, top_p=config.top_p)
 
-    traces = [Trace(example, task.ids(task.opening(example.prompt))) for example in examples]
-    going = traces
+    going = traces = list(map(begin, examples))
     for _ in range(config.max_reflections):
-        brakes = [UntilKeyword(task, trace, budget, 0) for trace in going]
+        brakes = [UntilKeyword(task, trace, 0) for trace in going]
         write(brakes)
         for trace, brake in zip(going, brakes, strict=True):
             brake.add_to(trace)
-        going = [trace for trace in going if trace.has_room(budget)]
-        forks = [[Paragraph(task, trace, budget, i + 1) for i in range(config.branches)] for trace in going]
+        going = [trace for trace in going if trace.room]
+        forks = [[Paragraph(task, trace, i + 1) for i in range(config.branches)] for trace in going]
         write([branch for fork in forks for branch in fork])
         for trace, fork in zip(going, forks, strict=True):
             max(fork, key=lambda branch: branch.logprob / len(branch.ids)).add_to(trace)  # The lowest perplexity.
             trace.reflections += 1
-        going = [trace for trace in going if trace.has_room(budget)]
+        going = [trace for trace in going if trace.room]
     items = [task.sample(trace.example, trace.ids) for trace in traces]
     answers = [_answer(task, trace, item) for trace, item in zip(traces, items, strict=True)]
     write(answers)
@@ -133,18 +140,15 @@ def write_traces(task: Task, config: SynthConfig, model: Any, examples: Sequence
 
 def _answer(task: Task, trace: Trace, item: rewards.Sample) -> Draft:
     context = answer_context(item).tolist()
-    room = task.config.max_new_tokens - (len(context) - item.prompt_length)
+    room = task.room(item.prompt_length) - (len(context) - item.prompt_length)
     return Draft(context, room, task.stop_ids, (task.config.seed, trace.example.number, trace.reflections + 1, 0))
 
 
-def _progress(run: Run, examples: Sequence[Example]) -> tuple[int, int, int]:
-    """The bytes and the number of the whole lines written so far, and the number of the last one's example."""
-    size, written, last = 0, 0, -1
+def _progress(run: Run) -> tuple[int, int, int]:
+    """The bytes and the number of the whole lines written so far, and the last one's `row`."""
+    size, written, last = 0, 0, 0
     if (path := run.folder / FILE).exists():
         with path.open("rb") as file:
             for line in (line for line in file if line.endswith(b"\n")):
-                row = decoder.decode(line.decode())
-                size, written, last = size + len(line), written + 1, row["row"] - 1
-                if last >= len(examples) or not source_fields(examples[last]).items() <= row.items():
-                    raise UserError(f"cannot resume {run.folder}: row {last + 1} of its data has changed")
+                size, written, last = size + len(line), written + 1, json.loads(line)["row"]
     return size, written, last

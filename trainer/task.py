@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opera_cli.models import load_tokenizer
-from opera_cli.rows import Row, parse_map, read_rows
+from opera_cli.models import fingerprint, load_tokenizer
+from opera_cli.rows import Row, digest, parse_map, read_rows
 from opera_cli.terminal import UserError
 from opera_kernels import rewards
 from opera_kernels.scoring import Ids, max_positions
@@ -17,6 +17,7 @@ from .config import Config
 from .sampling import Draft
 
 TAIL = 48  # Tokens decoded to look for a tag or a keyword: enough for a long one spelled byte by byte.
+MIN_ROOM = 32  # A prompt that leaves the model fewer positions than this to write in is too long.
 
 
 class Example(NamedTuple):
@@ -39,11 +40,16 @@ class Task:
             self.encoder = rewards.Encoder(self.tokenizer, self.layout, chat_template_kwargs=options)
         self.stop_ids = frozenset[int]()
         self.positions: int | None = None
+        self._rows: list[str] = []
 
     def bind(self, model: Any) -> None:
         """Take the stop tokens and the length limit from the loaded model."""
         self.stop_ids = rewards.stop_ids(self.tokenizer, model, self.config.chat_template_kwargs)
         self.positions = max_positions(model)
+
+    def digests(self, model: Any) -> dict[str, str]:
+        """What a run's results depend on, apart from its settings."""
+        return {"data": digest(self._rows), "starting model": fingerprint(model, self.tokenizer)}
 
     def read(self, path: str, required: Collection[str]) -> list[Example]:
         config, examples = self.config, []
@@ -56,17 +62,25 @@ class Task:
                     chat_template_kwargs=config.chat_template_kwargs,
                 )
             examples.append(Example(number, row, prompt))
+            self._rows.append(digest(row.data))
         return examples
 
+    def room(self, context_length: int) -> int:
+        """The most tokens to sample after a context."""
+        limit = self.config.max_new_tokens
+        return min(limit, self.positions - context_length) if self.positions else limit
+
+    def shortest(self, example: Example) -> int:
+        """The positions that the prompt and a short completion take."""
+        return len(example.prompt) + min(self.config.max_new_tokens, MIN_ROOM)
+
     def fitting(self, examples: list[Example], length: Callable[[Example], int] | None = None) -> list[Example]:
-        """The examples whose `length`, by default that of the prompt and `max_new_tokens`, is within the limits."""
+        """The examples whose `length`, by default `shortest`, is within the limits."""
         config = self.config
         limits = f"the model has {self.positions} positions, max_prompt_tokens is {config.max_prompt_tokens}"
-        if length is None:
-            limits += f", max_new_tokens is {config.max_new_tokens}"
 
         def fits(example: Example) -> bool:
-            needed = length(example) if length else len(example.prompt) + config.max_new_tokens
+            needed = (length or self.shortest)(example)
             return needed <= (self.positions or needed) and len(example.prompt) <= (config.max_prompt_tokens or needed)
 
         kept = list(filter(fits, examples))
@@ -84,18 +98,13 @@ class Task:
     def decode(self, ids: Any) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
-    def opening(self, prompt: Ids) -> str:
-        """The text that opens the reasoning, unless the chat template has written it."""
-        opened = self.decode(prompt[-TAIL:]).rstrip().endswith(self.layout.open_tag)
-        return "" if opened else f"{self.layout.open_tag}\n"
-
     def sample(self, example: Example, completion: Any) -> rewards.Sample:
         """A completion, split as the rewards split it. A row without a reference gets a stand-in that nobody reads."""
         return self.encoder.sample(example.prompt, completion, example.row.reference or "-", example.row.task_type)
 
     def given(self, example: Example) -> rewards.Sample:
         """The row's own completion. It may come from a model whose template opens the reasoning differently."""
-        row, opening = example.row, self.opening(example.prompt)
+        row, opening = example.row, self.encoder.opening(example.prompt)
         completion = row.completion
         if isinstance(completion, str) and self.layout.close_tag in completion:
             before, tag, after = completion.partition(self.layout.open_tag)
@@ -112,7 +121,7 @@ class Task:
     def continued(self, item: rewards.Sample, draft: Draft) -> rewards.Sample:
         """The sample that `item` has become through a draft on one of its contexts."""
         completion = [*draft.context[item.prompt_length :], *draft.ids]
-        return self.encoder.sample(item.ids[: item.prompt_length], completion, item.reference_text, item.task_type)
+        return self.encoder.sample(item.prompt, completion, item.reference_text, item.task_type)
 
     def plan(
         self, model: Any, examples: Sequence[Example], groups: Sequence[Sequence[Any]], reward: rewards.Reward
@@ -131,15 +140,19 @@ class Task:
             chat_template_kwargs=self.config.chat_template_kwargs,
         )
 
+    def sample_row(self, example: Example, group: str, item: rewards.Sample, score: rewards.Score) -> dict[str, Any]:
+        """A scored completion, as `opera-kernels explain` and `score` read it."""
+        return {"group": group, **source_fields(example), "completion": item.text, **self.reward.record(score)}
+
 
 class Completion(Draft):
     """A draft that opens and closes its reasoning as the config asks. Without `answer`, it ends at the closing tag."""
 
     def __init__(self, task: Task, prompt: Ids, seed: Sequence[int], *, answer: bool) -> None:
-        super().__init__(prompt.tolist(), task.config.max_new_tokens, task.stop_ids, seed)
+        super().__init__(prompt.tolist(), task.room(len(prompt)), task.stop_ids, seed)
         self.task, self.answer, self.budget = task, answer, task.config.reasoning_budget
         self.watching = not answer or self.budget is not None
-        for token in task.ids(task.opening(prompt))[: self.limit] if task.config.prefill else ():
+        for token in task.ids(task.encoder.opening(prompt))[: self.limit] if task.config.prefill else ():
             self.insert(token)
         self._watch()
 
@@ -166,12 +179,6 @@ def source_fields(example: Example) -> dict[str, Any]:
     """What a row that we write repeats of the row that it came from."""
     fields = {name: getattr(example.row, name) for name in ("prompt", "reference", "task_type")}
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def sample_row(example: Example, group: str, item: rewards.Sample, score: rewards.Score) -> dict[str, Any]:
-    """A scored completion, as `opera-kernels explain` and `score` read it."""
-    result = {"reward": score.reward, "status": score.status, **score.parts}
-    return {"group": group, **source_fields(example), "completion": item.text, **result}
 
 
 @contextmanager

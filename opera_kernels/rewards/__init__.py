@@ -15,7 +15,7 @@ from opera_kernels.rewards.profiles import Profile, Step, profile
 from opera_kernels.rewards.registry import REWARDS, get
 from opera_kernels.rewards.samples import Encoder, Sample
 from opera_kernels.rewards.scores import STATUSES, Score, Scores, flat_warning, length_correlations, part_means
-from opera_kernels.rewards.steps import KEYWORDS, STEP_SEPARATOR, keyword_pattern, split_steps
+from opera_kernels.rewards.steps import KEYWORDS, STEP_SEPARATOR, keyword_pattern, keywords_of, split_steps
 from opera_kernels.rewards.verifier import Verifier
 
 __all__ = [
@@ -54,6 +54,7 @@ __all__ = [
     "flat_warning",
     "get",
     "keyword_pattern",
+    "keywords_of",
     "length_correlations",
     "likelihood",
     "part_means",

@@ -60,6 +60,11 @@ class Reward(ABC):
         """The name and type of every part of a score."""
         return self.parts | ({"penalty": float} if self.min_length else {})
 
+    def record(self, score: Score) -> dict[str, Any]:
+        """A score as the columns of a row."""
+        advantage = {"advantage": score.advantage} if self.has_advantage else {}
+        return {"reward": score.reward, **advantage, "status": score.status, **score.parts}
+
     def needs_model(self, task_type: str | None = None) -> bool:
         return True
 

@@ -20,6 +20,7 @@ class Sample:
 
     ids: np.ndarray  # Prompt and completion.
     prompt_length: int
+    length: int  # Without the stop tokens and padding at the end.
     reference: np.ndarray
     reference_text: str
     task_type: str | None
@@ -37,6 +38,10 @@ class Sample:
     @property
     def prompt(self) -> np.ndarray:
         return self.ids[: self.prompt_length]
+
+    @property
+    def completion(self) -> np.ndarray:
+        return self.ids[self.prompt_length :]
 
     @property
     def bridge(self) -> np.ndarray:
@@ -78,6 +83,11 @@ class Encoder:
             self._texts[text] = encode_continuation(self.tokenizer, checked(text)).ids
         return self._texts[text]
 
+    def opening(self, prompt_ids: np.ndarray) -> str:
+        """The text that opens the reasoning, unless the chat template has written it."""
+        tag = self.layout.open_tag
+        return "" if self._decode(prompt_ids).text.rstrip().endswith(tag) else f"{tag}\n"
+
     def sample(self, prompt: Any, completion: Any, reference: Any, task_type: str | None = None) -> Sample:
         prompt_ids = self._prompt(prompt)
         reference_ids, reference_text = self._reference(reference)
@@ -94,6 +104,7 @@ class Encoder:
         return Sample(
             ids=np.concatenate([prompt_ids, completion_ids]),
             prompt_length=len(prompt_ids),
+            length=len(prompt_ids) + len(starts),
             reference=reference_ids,
             reference_text=reference_text,
             task_type=task_type,
@@ -147,10 +158,8 @@ class Encoder:
             raise ValueError(f"expected text in the completion's message, got {messages[0]!r:.60}")
         if not reasoning:
             return content
-        layout = self.layout
-        prefilled = self._decode(prompt_ids).text.rstrip().endswith(layout.open_tag)
-        opening = "" if prefilled else f"{layout.open_tag}\n"
-        return opening + reasoning.strip("\n") + f"\n{layout.close_tag}\n\n" + content.lstrip("\n")
+        closing = f"\n{self.layout.close_tag}\n\n"
+        return self.opening(prompt_ids) + reasoning.strip("\n") + closing + content.lstrip("\n")
 
     def _without_stops(self, ids: np.ndarray, decoded: Decoded) -> Decoded:
         """Cuts the stop tokens and padding off the end, with any white space among them."""

@@ -29,6 +29,11 @@ def keyword_pattern(keywords: tuple[str, ...] = KEYWORDS) -> re.Pattern[str]:
     return re.compile("|".join(map(_keyword_regex, keywords)), re.IGNORECASE)
 
 
+def keywords_of(reward: object) -> re.Pattern[str]:
+    """The pattern of a reward's own keywords, or of the default ones for a reward without that option."""
+    return keyword_pattern(tuple(getattr(reward, "keywords", KEYWORDS)))
+
+
 def _keyword_regex(keyword: str) -> str:
     before = f"(?<!{_LATIN})" if re.match(_LATIN, keyword[0]) else ""
     after = f"(?!{_LATIN})" if re.match(_LATIN, keyword[-1]) else ""

@@ -11,7 +11,7 @@ from opera_cli.rows import read_rows as read_checked
 from opera_kernels import rewards
 from tests.trainer.support import ROWS, read_rows, write_rows
 from trainer import cli, policy, settings
-from trainer.config import COMMANDS, RlConfig
+from trainer.config import COMMANDS, EvalConfig, RlConfig
 from trainer.monitor import troubles
 
 
@@ -65,7 +65,8 @@ def test_an_opera_run_on_mixed_rows_writes_its_logs_and_can_be_plotted(train, co
         [first["reward"], second["reward"]]
     )
     assert [event.step for event in board.Scalars("eval/perplexity")] == [0, 2]
-    assert settings.resolve(RlConfig, str(run / "config.yaml"), {}).algorithm == "grpo"
+    assert settings.resolve(RlConfig, str(run / "config.yaml"), {}).objective == "grpo"
+    assert settings.resolve(RlConfig, str(run / "config.yaml"), {"reward": "logprob"}).objective == "rloo"
     assert train("rl", "--out", run, "--resume", "--steps", 3)[0] == 0
     assert [line["step"] for line in read_rows(run / "metrics.jsonl")] == [1, 2, 3]
     assert train("plot", run)[0] == 0 and (run / "plot.png").read_bytes().startswith(b"\x89PNG")
@@ -82,6 +83,9 @@ def test_an_opera_run_on_mixed_rows_writes_its_logs_and_can_be_plotted(train, co
         (["--reward-options", "[1]"], None, "reward_options: should be a valid dictionary"),
         (["--reward", "logprob", "--reward-options", '{"min_length": 100}'], None, "length_penalty"),
         (["--reward", "jepo", "--group-size", 1], None, "group_size of at least 2"),
+        (["--group-size", 1], None, "grpo with opera learns by comparing"),
+        (["--reward", "verifier", "--group-size", 1], None, "rloo with verifier learns by comparing"),
+        (["--temperature", 1e-40], None, "temperature: should be greater than or equal to 0.001"),
         (["--reward", "jepo", "--algorithm", "grpo"], None, "expects the rloo algorithm"),
         (["--chat-template-kwargs", '{"tokenize": true}'], None, "'tokenize'"),
         (["--reasoning-budget", 20], None, "reasoning_budget below max_new_tokens"),
@@ -168,3 +172,28 @@ def test_flags_override_a_section_which_overrides_the_top(train, tmp_path, monke
     found = json.loads(train("rl", "--config", tmp_path / "config.yaml", *flags)[1])
     expected = {"seed": 0, "steps": 2, "kl": 0.01, "prefill": False, "reward_options": {"tau": 3, "min_gain": 0.5}}
     assert expected.items() <= found.items()
+
+
+def test_a_file_serves_each_command_and_reads_exponents_as_numbers(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text("model: m\ndata: d\nsteps: 3\nreward_options: {min_length: 9, length_penalty: 3e-05}")
+    config = settings.resolve(EvalConfig, str(path), {"out": "1e-5"})
+    assert config.reward_options["length_penalty"] == 0.00003
+    path.write_text(settings.dump(config))
+    assert settings.resolve(EvalConfig, str(path), {}) == config
+
+
+@pytest.mark.parametrize("recipe, options", [("opera-qwen3-8b", {}), ("likelihood-math", {"format": "answer"})])
+def test_another_reward_keeps_only_the_options_that_all_rewards_have(recipe, options):
+    config = settings.resolve(RlConfig, recipe, {"data": "rows.jsonl", "out": "run", "reward": "jepo"})
+    assert (config.reward_options, config.objective) == (options, "rloo")
+
+
+def test_rl_skips_a_reference_that_cannot_fit_and_samples_up_to_the_last_position(train, model_dir, tmp_path):
+    rows = [{"prompt": "Why?", "reference": "? " * 1024}, {"prompt": "? " * 480, "reference": "no"}]
+    data, run = write_rows(tmp_path / "data.jsonl", rows), tmp_path / "run"
+    flags = "--steps", 1, "--prompts-per-step", 1, "--group-size", 4, "--reward", "jepo"
+    code, _, error = train("rl", "--model", model_dir, "--data", data, "--out", run, *flags)
+    assert code == 0 and "skipping 1 of 2 rows" in error and "most samples and their references are too long" in error
+    assert 32 < read_rows(run / "metrics.jsonl")[0]["completion_tokens"] < 64
+    assert "advantage" in read_rows(run / "samples.jsonl")[0]

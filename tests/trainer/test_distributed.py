@@ -45,7 +45,7 @@ def one_step(model_dir, folder, settings):
             texts = ["".join(text.partition("</think>")[:2]) for text in texts]
         return [replay(trainer, example, trainer.task.ids(text), -40.0) for text in texts]
 
-    trainer.batch = lambda step: trainer.examples[: trainer.config.prompts_per_step]
+    trainer.batch = lambda step: trainer.read()[: trainer.config.prompts_per_step]  # Also the row that it would skip.
     trainer.sample = lambda step, slots: [drafts(*slot) for slot in slots]
     metrics, found = gradients(trainer)
     return without_times([metrics])[0], found

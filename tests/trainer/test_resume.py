@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from opera_cli.terminal import UserError
 from tests.tiny import tiny_model
 from tests.trainer.support import ROWS, make_config, read_rows, without_times, write_rows
 from trainer.cli import execute
-from trainer.config import RlConfig, SftConfig
+from trainer.config import EvalConfig, RlConfig, SftConfig, SynthConfig
 from trainer.rl import RlTrainer
 from trainer.run import Run
 from trainer.sft import SftTrainer
@@ -108,24 +107,18 @@ def test_a_folder_that_holds_a_run_is_left_as_it_is(model_dir, tmp_path):
 def test_two_runs_cannot_share_a_folder(model_dir, tmp_path):
     config = make_config(model_dir, tmp_path, SftConfig)
     late = SftTrainer(config, resume=True)
-    with Run(config, resume=False).claim(), pytest.raises(UserError, match="in use by another run"):
+    with Run(config, resume=False).claim({}), pytest.raises(UserError, match="in use by another run"):
         execute(config)
     execute(replace(config, seed=1))
     with pytest.raises(UserError, match="it has seed = 1"):
         late.train()
 
 
-def test_a_checkpoint_of_other_inputs_or_another_format_is_refused(model_dir, tmp_path):
-    config = make_config(shutil.copytree(model_dir, tmp_path / "model"), tmp_path, SftConfig)
+def test_a_checkpoint_of_another_format_is_refused(model_dir, tmp_path):
+    config = make_config(model_dir, tmp_path, SftConfig)
     execute(config)
     (folder,) = (tmp_path / "run" / "checkpoints").iterdir()
     assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
-    tiny_model(seed=1).save_pretrained(config.model)
-    with pytest.raises(UserError, match="its starting model has changed"):
-        execute(replace(config, steps=3), resume=True)
-    write_rows(Path(config.data), ROWS[1:])
-    with pytest.raises(UserError, match="its data has changed"):
-        execute(replace(config, steps=3), resume=True)
     (folder / "state.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(UserError, match="expected checkpoint format 1, got 2"):
         execute(replace(config, steps=3), resume=True)
@@ -151,3 +144,32 @@ def test_a_rate_that_vanishes_in_bf16_still_moves_the_float32_weights(model, mod
     assert moved.abs().min() > 0 and moved.abs().max() < 1e-5
     for name, parameter in trainer.policy.parameters.items():
         assert torch.equal(trainer.policy.actor.get_parameter(name), parameter.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [(SftConfig, {"save_every": 0}), (RlConfig, {}), (EvalConfig, {"eval_samples": 1}), (SynthConfig, {})],
+)
+def test_inputs_may_move_and_may_not_change(model_dir, tmp_path, kind, settings):
+    config = make_config(model_dir, tmp_path, kind, max_new_tokens=40, **settings)
+    execute(config)
+    model, data = shutil.copytree(model_dir, tmp_path / "model"), shutil.copy(config.data, tmp_path / "moved.jsonl")
+    moved = replace(config, model=str(model), data=str(data))
+    execute(moved, resume=True)
+    before = contents(tmp_path / "run")
+    tiny_model(seed=1).save_pretrained(model)
+    with pytest.raises(UserError, match="its starting model has changed"):
+        execute(moved, resume=True)
+    write_rows(data, ROWS[1:])
+    with pytest.raises(UserError, match="its data has changed"):
+        execute(replace(moved, model=config.model), resume=True)
+    assert contents(tmp_path / "run") == before
+
+
+def test_what_a_user_keeps_beside_the_checkpoints_stays(model_dir, tmp_path):
+    config, folder = make_config(model_dir, tmp_path, SftConfig), tmp_path / "run" / "checkpoints"
+    execute(config)
+    shutil.copytree(folder / "step-2", folder / "step-2-best")
+    (folder / "notes.txt").write_text("Mine.")
+    execute(replace(config, steps=3), resume=True)
+    assert {path.name for path in folder.iterdir()} == {"step-3", "step-2-best", "notes.txt"}

@@ -104,7 +104,7 @@ def test_branches_start_at_the_keyword_and_are_ranked_at_temperature_one(tmp_pat
         ({"ton": {"</think>": 1}}, {}, "The button"),
         ({"ton": {"<end>": 1}}, {}, "The button"),
         ({",": {"</think>": 1}}, {}, "The button. Wait,"),
-        ({}, {"reward": "opera", "reward_options": {"keywords": ["the"]}, "max_reflections": 1, "top_k": 1},
+        ({}, {"reward_options": {"keywords": ["the"]}, "max_reflections": 1, "top_k": 1},
          "The button. Wait, yes.\n\n"),
     ],
 )  # fmt: skip
@@ -113,9 +113,9 @@ def test_the_reasoning_is_closed_once_however_it_ends(tmp_path, change, settings
     assert {row["completion"] for row in rows} == {f"<think>\n{reasoning}</think>\n\nDone"}
 
 
-def test_traces_without_an_answer_are_dropped_and_counted(tmp_path, capsys):
-    _, rows = traces(tmp_path, NEXT | {"\n\n": {"<end>": 1}})
-    assert rows == [] and "5 had no answer" in capsys.readouterr().err
+def test_traces_without_an_answer_are_dropped_and_counted(tmp_path):
+    with pytest.raises(UserError, match=r"no trace was written \(5 had no answer"):
+        traces(tmp_path, NEXT | {"\n\n": {"<end>": 1}})
 
 
 def test_it_resumes_from_a_file_cut_anywhere(tmp_path):
@@ -129,5 +129,5 @@ def test_it_resumes_from_a_file_cut_anywhere(tmp_path):
         synthesize(config, resume=True)
         assert path.read_bytes() == whole
     write_rows(tmp_path / "data.jsonl", ROWS[::-1])
-    with pytest.raises(UserError, match="row 1 of its data has changed"):
+    with pytest.raises(UserError, match="its data has changed"):
         synthesize(config, resume=True)

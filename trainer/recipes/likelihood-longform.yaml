@@ -18,7 +18,6 @@ rl:
     max_grad_norm: 1.0
     micro_batch_tokens: 8192
     gradient_checkpointing: true
-  algorithm: rloo
   group_size: 4
   kl: 0
 

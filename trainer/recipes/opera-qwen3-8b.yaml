@@ -19,7 +19,6 @@ sft:
   gradient_checkpointing: true
 
 rl:
-  algorithm: grpo
   steps: 300
   prompts_per_step: 64
   group_size: 16
