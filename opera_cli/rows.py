@@ -27,7 +27,9 @@ COLUMNS = {
 MAX_DEPTH = 32  # lists and objects inside one another; Parquet's readers stop not far beyond this
 
 _ABSENT = object()
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|reasoning_content)["']\s*:""")
+_REASONING = {"reasoning_content", "reasoning", "thinking"}  # Servers differ in where a message holds it.
+_MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["'](role|content|{"|".join(_REASONING)})["']\s*:""")
+_IDS = re.compile(r"\s*\[\s*\d+\s*(,\s*\d+\s*)*\]\s*")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Messages = list[dict[str, Any]]
@@ -92,7 +94,7 @@ def read_rows(
     for record in records:
         try:
             _check_record(record)
-            found = {field: _find(record, names, in_table) for field, names in columns.items()}
+            found = {field: _find(record, field, names, in_table) for field, names in columns.items()}
             for field in ("prompt", *required):
                 _require(field, found[field], columns[field][0], record)
             row = _row(records, record, found)
@@ -117,13 +119,13 @@ def _check_record(record: Any) -> None:
     raise ValueError(f"lists and objects are nested deeper than the limit of {MAX_DEPTH}")
 
 
-def _find(record: dict[str, Any], names: Iterable[str], in_table: bool) -> Any:
+def _find(record: dict[str, Any], field: str, names: Iterable[str], in_table: bool) -> Any:
     """The value under the first name that has one; else a blank value; else _ABSENT."""
     values = [value for name in names if (value := _get(record, name)) is not _ABSENT]
     value = next((value for value in values if not _blank(value)), values[0] if values else _ABSENT)
-    if in_table and isinstance(value, str) and _MESSAGES.match(value):
-        return _json_cell(value)
-    return value
+    if not (in_table and isinstance(value, str)):
+        return value
+    return _json_cell(value) if _MESSAGES.match(value) or (field == "completion" and _IDS.fullmatch(value)) else value
 
 
 def _get(record: Any, name: str) -> Any:
@@ -193,6 +195,8 @@ def _completion(value: Any) -> str | Messages | list[int] | None:
         return None
     if isinstance(value, list) and all(type(item) is int and 0 <= item < 2**63 for item in value):
         return value or ""
+    if isinstance(value, list) and len(value) > 1 and all(isinstance(item, dict) for item in value):
+        raise ValueError(f"expected one message as the completion, got {len(value)}")
     return _text_or_messages("completion", value)
 
 
@@ -203,7 +207,7 @@ def _text_or_messages(field: str, value: Any) -> str | Messages:
 
 
 def _message(field: str, given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict) or not given.keys() & {"content", "reasoning_content", "tool_calls"}:
+    if not isinstance(given, dict) or not given.keys() & {"content", "tool_calls", *_REASONING}:
         raise ValueError(f"expected {field!r} to be text or messages with a 'content', got {reprlib.repr(given)}")
     # Parquet gives every message every key, and chat templates ask which keys there are.
     message = {key: value for key, value in given.items() if value is not None}
@@ -212,7 +216,7 @@ def _message(field: str, given: Any) -> dict[str, Any]:
     content = message.setdefault("content", "")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         message["content"] = "".join(_text(f"{field}.content", part["text"]) for part in content)
-    for key in ("role", "content", *message.keys() & {"reasoning_content"}):
+    for key in ("role", "content", *message.keys() & _REASONING):
         message[key] = _text(f"{field}.{key}", message.get(key))
     return message
 

@@ -219,3 +219,14 @@ def test_any_file_gives_rows_or_a_named_refusal(tmp_path, content):
             assert str(error).startswith(str(tmp_path / name))
         else:
             assert rows and all(row.prompt and row.reference.strip() and row.completion is not None for row in rows)
+
+
+def test_token_ids_in_a_cell_are_ids_in_a_completion_and_text_elsewhere(tmp_path):
+    (row,) = read(tmp_path / "ids.csv", table([HEADER, ["[1, 2]", "[5, 60,7]", "[3]", ""]]))
+    assert (row.prompt, row.completion, row.reference) == ("[1, 2]", [5, 60, 7], "[3]")
+
+
+def test_a_completion_is_one_message_with_its_reasoning_under_any_servers_name(tmp_path):
+    messages = [{"thinking": "Hmm."}, {"content": "7"}]
+    with pytest.raises(UserError, match="row 2: expected one message as the completion, got 2"):
+        read(write_jsonl(tmp_path / "rows.jsonl", [ROW | {"completion": messages[:count]} for count in (1, 2)]))
