@@ -77,7 +77,8 @@ class Task:
     def fitting(self, examples: list[Example], length: Callable[[Example], int] | None = None) -> list[Example]:
         """The examples whose `length`, by default `shortest`, is within the limits."""
         config = self.config
-        limits = f"the model has {self.positions} positions, max_prompt_tokens is {config.max_prompt_tokens}"
+        limits = f"the model has {self.positions} positions"
+        limits += f", max_prompt_tokens is {config.max_prompt_tokens}" if config.max_prompt_tokens else ""
 
         def fits(example: Example) -> bool:
             needed = (length or self.shortest)(example)

@@ -16,6 +16,8 @@ from trainer.cli import execute
 from trainer.config import RlConfig, SynthConfig
 from trainer.rl import RlTrainer
 
+pytestmark = pytest.mark.filterwarnings("ignore:skipping 1 of 3 rows")
+
 # Groups differ in lengths and statuses. The second row is too long to score, so its process has no rewards at all.
 TEXTS = [
     ["<think>Wait, 12.\n\nBut no.</think>It is 12.<|im_end|>", "<think>Hmm", "<think></think><|im_end|>", "</think>1"],
