@@ -96,14 +96,12 @@ def backward(
 ) -> None:
     height, width = slab_shape(hidden_NH, head.weight_VH)
     hidden_NH = _operand(hidden_NH)
-    # A product that sums over all the rows at once can round its own result.
-    weight_dtype = hidden_NH.dtype if len(hidden_NH) <= height else torch.float32
-    with _summing(gradients.hidden_NH, slice(None), torch.float32) as dhidden_NH:
+    with _summing(gradients.hidden_NH, slice(None)) as dhidden_NH:
         for columns in slices(len(head.weight_VH), width):
             slab, first = head.slab(columns), columns.start
             with (
-                _summing(gradients.weight_VH, columns, weight_dtype) as dweight_CH,
-                _summing(gradients.bias_V, columns, torch.float32) as dbias_C,
+                _summing(gradients.weight_VH, columns) as dweight_CH,
+                _summing(gradients.bias_V, columns) as dbias_C,
             ):
                 for rows in slices(len(hidden_NH), height):
                     hidden_RH, target_R = hidden_NH[rows], target_N[rows] - first
@@ -193,11 +191,11 @@ def _product(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> None:
 
 
 @contextlib.contextmanager
-def _summing(gradient: Tensor | None, part: slice, dtype: torch.dtype) -> Iterator[Tensor | None]:
-    """Memory of `dtype` in which to sum a part of `gradient`: its own, or else some that is rounded into it."""
-    if gradient is None or gradient.dtype == dtype:
+def _summing(gradient: Tensor | None, part: slice) -> Iterator[Tensor | None]:
+    """Float32 memory in which to sum a part of `gradient`: its own, or else some that is rounded into it."""
+    if gradient is None or gradient.dtype == torch.float32:
         yield None if gradient is None else gradient[part]
     else:
-        total = torch.empty_like(gradient[part], dtype=dtype)
+        total = torch.empty_like(gradient[part], dtype=torch.float32)
         yield total
         gradient[part] = total

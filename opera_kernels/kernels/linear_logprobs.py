@@ -188,6 +188,7 @@ def forward(hidden_NH: Tensor, head: Head, target_N: Tensor, ignore_index: int, 
             head.outer_scale,
             ignore_index,
             entropy,
+            enable_fp_fusion=True,
         )
     return scores
 
@@ -243,4 +244,5 @@ def _product(hidden_NH: Tensor, head: Head, target_N: Tensor, tiles: Tiles) -> t
         "BULK": tiles.bulk,
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        "enable_fp_fusion": True,
     }

@@ -90,4 +90,5 @@ def _rows(logits_BTV: Tensor, target_N: Tensor, scale: float, ignore_index: int)
         "ignore_index": ignore_index,
         "BLOCK": _BLOCK_BYTES // logits_BTV.itemsize,
         "num_warps": _WARPS,
+        "enable_fp_fusion": True,
     }

@@ -39,8 +39,8 @@ _HOPPER = {
     128: Sweeps(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(32, 128, 8, 3)),
     256: Sweeps(Tiles(128, 32, 8, 2), Tiles(64, 32, 8, 2), Tiles(16, 64, 8, 2)),
 }
-# For float32, and for chips before Ampere. The operands take registers too. These fit 64 KiB.
-_NO_TENSOR_CORES = {
+# Float32 uses no tensor cores, so the operands take registers too. These fit 64 KiB.
+_FLOAT32 = {
     64: Sweeps(Tiles(64, 32, 8, 1), Tiles(32, 32, 8, 1), Tiles(32, 32, 8, 1)),
     128: Sweeps(Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1)),
     256: Sweeps(Tiles(16, 16, 8, 1), Tiles(8, 16, 8, 1), Tiles(16, 8, 8, 1)),
@@ -62,8 +62,8 @@ def backward(
 
 def _sweeps(query: Tensor) -> Sweeps:
     gpu = chip.of(query.device)
-    if query.dtype == torch.float32 or gpu.capability < 80:
-        table = _NO_TENSOR_CORES
+    if query.dtype == torch.float32:
+        table = _FLOAT32
     elif gpu.capability == 90:
         table = _HOPPER
     else:

@@ -92,5 +92,5 @@ def plan(layout: dict, *, by_key: bool) -> Tensor:
     rows = (layout["tokens"] - layout["stored"]) * layout["GROUP"]
     tiles = triton.cdiv(layout["tokens"], layout["KEYS"]) if by_key else triton.cdiv(rows, layout["ROWS"])
     runs = torch.empty((tiles, WIDTH.value), dtype=torch.int32, device=layout["ends"].device)
-    _plan[(tiles,)](runs, **layout, BY_KEY=by_key)
+    _plan[(tiles,)](runs, **layout, BY_KEY=by_key, enable_fp_fusion=True)
     return runs

@@ -13,7 +13,8 @@ from opera_kernels.reference import linear_logprobs as linear_reference
 from opera_kernels.reference import token_logprobs as token_reference
 from opera_kernels.reference import tree_attention as attention_reference
 
-# The largest error allowed, as a share of the largest value in its tensor. For the 16-bit types, a few roundings.
+# The largest error allowed, as a share of the largest value in its tensor, by the tensor's own dtype. Log-probabilities
+# from 16-bit inputs are held to float32's. For the 16-bit types, it is a few roundings.
 _TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
@@ -30,7 +31,7 @@ class Check(NamedTuple):
     device: str
     backend: str
     dtype: str
-    error: float  # the worst over values and gradients; NaN if the backend raised
+    error: float  # of the value or gradient that is nearest to its tolerance; NaN if the backend raised
     tolerance: float
     failure: str | None  # what it raised
 
@@ -97,8 +98,10 @@ def _check(op: str, device: torch.device, backend: str, dtype: torch.dtype) -> C
                 actual = _results(problem.op, _moved(rounded, device, dtype))
         except Exception as error:  # Finding this out is the point.
             return result(math.nan, _TOLERANCES[dtype], f"{type(error).__name__}: {error}")
-        errors += [(got - want).abs().max() / want.abs().max() for got, want in zip(actual, expected, strict=True)]
-    return result(torch.stack(errors).max().item(), _TOLERANCES[dtype], None)
+        for got, want in zip(actual, expected, strict=True):
+            error_share = (got - want).abs().max() / want.abs().max()
+            errors.append((error_share.nan_to_num(math.inf).item(), _TOLERANCES[got.dtype]))
+    return result(*max(errors, key=lambda pair: pair[0] / pair[1]), None)
 
 
 def _moved(call: dict[str, Any], device: torch.device | str, dtype: torch.dtype) -> dict[str, Any]:
@@ -108,7 +111,7 @@ def _moved(call: dict[str, Any], device: torch.device | str, dtype: torch.dtype)
 
 @torch.enable_grad()
 def _results(function: Callable[..., Any], call: dict[str, Any]) -> list[Tensor]:
-    """The outputs, then the gradients of all floating inputs under uneven weights, in float64 on the CPU."""
+    """The outputs, then the gradients of all floating inputs under uneven weights, on the CPU."""
     floating = {name: x for name, x in call.items() if isinstance(x, Tensor) and x.is_floating_point()}
     leaves = {name: x.detach().requires_grad_() for name, x in floating.items()}
     output = function(**call | leaves)
@@ -116,7 +119,7 @@ def _results(function: Callable[..., Any], call: dict[str, Any]) -> list[Tensor]
     # Quarters, which every dtype holds exactly.
     weights = [((torch.arange(x.numel()) % 7 - 2) / 4).view(x.shape).to(x) for x in outputs]
     gradients = torch.autograd.grad(outputs, list(leaves.values()), weights)
-    return [x.detach().to("cpu", torch.float64) for x in (*outputs, *gradients)]
+    return [x.detach().cpu() for x in (*outputs, *gradients)]
 
 
 def _targets(count: int, vocab: int, generator: torch.Generator) -> Tensor:
@@ -136,23 +139,44 @@ def _token_calls(generator: torch.Generator) -> list[dict[str, Any]]:
 def _linear_calls(generator: torch.Generator) -> list[dict[str, Any]]:
     randn, vocab = functools.partial(torch.randn, generator=generator), 2_256
     plain = {"hidden": randn(150, 320), "weight": randn(vocab, 320) / 8, "targets": _targets(150, vocab, generator)}
-    return [plain, plain | {"bias": randn(vocab), "temperature": 0.7, "logit_scale": 0.5, "softcap": 4.0}]
+    # More than two tiles for each of an H100's processors, so that a resident program goes round its loop.
+    wide = {"hidden": randn(257, 64), "weight": randn(24_000, 64) / 4, "targets": _targets(257, 24_000, generator)}
+    return [plain, plain | {"bias": randn(vocab), "temperature": 0.7, "logit_scale": 0.5, "softcap": 4.0}, wide]
 
 
 def _attention_calls(generator: torch.Generator) -> list[dict[str, Any]]:
     randn = functools.partial(torch.randn, generator=generator)
     # A trunk of 150 tokens, a branch of 90 from its end, and a branch of 60 from its 40th token.
     ends_S = torch.tensor([300] * 40 + [240] * 200 + [300] * 60, dtype=torch.int32)
-    plain = {"query": randn(280, 4, 64), "key": randn(300, 2, 64), "value": randn(300, 2, 64), "ends": ends_S}
-    return [plain, plain | {"window": 100, "softcap": 4.0, "sinks": randn(4)}]
+    calls = [
+        {"query": randn(280, 4, size), "key": randn(300, 2, size), "value": randn(300, 2, size), "ends": ends_S}
+        for size in (64, 128, 256)  # Each has tiles of its own.
+    ]
+    return [*calls, calls[0] | {"window": 100, "softcap": 4.0, "sinks": randn(4)}]
+
+
+def _head_problem(alone: Callable[..., Tensor], both: Callable[..., Any], reference: Any, calls: Any) -> _Problem:
+    """Checks an op with and without entropy, which are different kernels."""
+
+    def expected(**call: Any) -> tuple[Tensor, ...]:
+        logp, entropy = reference(**call)
+        return logp, logp, entropy
+
+    return _Problem(lambda **call: (alone(**call), *both(**call)), expected, calls)
 
 
 _PROBLEMS = {
-    "token_logprobs": _Problem(
-        token_logprobs.token_logprobs_and_entropy, token_reference.token_logprobs_and_entropy, _token_calls
+    "token_logprobs": _head_problem(
+        token_logprobs.token_logprobs,
+        token_logprobs.token_logprobs_and_entropy,
+        token_reference.token_logprobs_and_entropy,
+        _token_calls,
     ),
-    "linear_logprobs": _Problem(
-        linear_logprobs.linear_logprobs_and_entropy, linear_reference.linear_logprobs_and_entropy, _linear_calls
+    "linear_logprobs": _head_problem(
+        linear_logprobs.linear_logprobs,
+        linear_logprobs.linear_logprobs_and_entropy,
+        linear_reference.linear_logprobs_and_entropy,
+        _linear_calls,
     ),
     "tree_attention": _Problem(tree_attention.tree_attention, attention_reference.tree_attention, _attention_calls),
 }

@@ -63,17 +63,11 @@ def _call(
     )
     if bias is not None:
         rows.check_tensors(bias=bias)
-        bias = _autocast(bias)
+        bias = rows.autocast(bias)
     # softcap * tanh(x * logit_scale / softcap) / temperature = cap * tanh(x * scale / cap)
     scale, cap = logit_scale / temperature, None if softcap is None else softcap / temperature
-    return _forward(_autocast(hidden), _autocast(weight), bias, targets, scale, cap, ignore_index, entropy)[:2]
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if tensor.dtype in rows.FLOATS and not tensor.is_meta and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+    hidden, weight = rows.autocast(hidden), rows.autocast(weight)
+    return _forward(hidden, weight, bias, targets, scale, cap, ignore_index, entropy)[:2]
 
 
 def _check(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> None:
@@ -101,6 +95,7 @@ def _forward(
     entropy: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(hidden, weight, bias, targets)
+    rows.check_factors(scale=scale, cap=cap)
     rows.check_range(targets, len(weight), ignore_index)
     hidden_NH, target_N = hidden.reshape(-1, hidden.shape[-1]), rows.flatten(targets)
     kept = _kept_rows(target_N, ignore_index)
@@ -134,6 +129,7 @@ def _backward(
     wanted: list[bool],
 ) -> list[Tensor]:
     """The gradients of those of hidden, weight and bias that are `wanted`."""
+    rows.check_factors(scale=scale, cap=cap)
     _check(hidden, weight, bias, targets)
     hidden_NH, target_N = hidden.reshape(-1, hidden.shape[-1]), rows.flatten(targets)
     kept = _kept_rows(target_N, ignore_index)

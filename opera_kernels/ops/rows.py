@@ -1,4 +1,4 @@
-"""Checks and per-row bookkeeping that `token_logprobs` and `linear_logprobs` share."""
+"""Checks and per-row bookkeeping that the ops share."""
 
 from numbers import Integral, Real
 
@@ -25,6 +25,21 @@ def check_options(ignore_index: object, **factors: object) -> None:
         # The kernels hold products of three such numbers in float32.
         if not 1e-12 <= value <= 1e12:  # type: ignore[operator]
             raise ValueError(f"expected {name} to be positive, from 1e-12 to 1e12, got {value}")
+
+
+def check_factors(**factors: float | None) -> None:
+    """For the ops themselves, which get the quotients of options that `check_options` has passed."""
+    for name, value in factors.items():
+        if value is not None and not 1e-25 < value < 1e25:
+            raise ValueError(f"expected {name} to be positive, from 1e-24 to 1e24, got {value}")
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to a linear layer."""
+    device = tensor.device.type
+    if tensor.dtype in FLOATS and not tensor.is_meta and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
 
 
 def check_rows(name: str, rows: Tensor, targets: Tensor) -> None:

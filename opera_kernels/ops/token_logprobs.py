@@ -39,6 +39,7 @@ def _forward(
     logits: Tensor, targets: Tensor, scale: float, ignore_index: int, entropy: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows.check_rows("logits", logits, targets)
+    rows.check_factors(scale=scale)
     rows.check_range(targets, logits.shape[-1], ignore_index)
     if targets.numel() == 0:
         return tuple(Scores.empty(targets))  # type: ignore[return-value]
@@ -66,6 +67,7 @@ def _backward(
     ignore_index: int,
 ) -> Tensor:
     rows.check_rows("logits", logits, targets)
+    rows.check_factors(scale=scale)
     dlogits = logits.new_empty(logits.shape)
     if targets.numel():
         target_N, vocab = rows.flatten(targets), logits.shape[-1]

@@ -1,15 +1,13 @@
 """Causal attention over a packed prefix tree: checks, registration and autograd."""
 
-import math
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opera_kernels.ops import backends
+from opera_kernels.ops import backends, rows
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 MAX_HEAD_SIZE = 256
 
 
@@ -57,9 +55,7 @@ def tree_attention(
             raise TypeError(f"expected {name} to be a tensor, got {type(tensor).__name__}")
     if window is not None and not isinstance(window, Integral):
         raise TypeError(f"expected an integer window, got {window!r}")
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (x.to(dtype) if x.dtype in DTYPES else x for x in (query, key, value))
+    query, key, value = map(rows.autocast, (query, key, value))
     return _forward(query, key, value, ends, positions, sinks, window, scale, softcap)[0]
 
 
@@ -93,7 +89,7 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
         raise ValueError(f"expected the query heads to be a multiple of the key heads, got {heads} and {key_heads}")
     if not 0 < size <= MAX_HEAD_SIZE:
         raise ValueError(f"expected a head size from 1 to {MAX_HEAD_SIZE}, got {size}")
-    if query.dtype not in DTYPES or not query.dtype == key.dtype == value.dtype:
+    if query.dtype not in rows.FLOATS or not query.dtype == key.dtype == value.dtype:
         dtypes = f"{query.dtype}, {key.dtype}, {value.dtype}"
         raise TypeError(f"expected query, key and value all in float32, bfloat16 or float16, got {dtypes}")
 
@@ -125,10 +121,7 @@ def _checked_options(
     _check_devices(query, key=key, value=value, ends=ends, positions=positions, sinks=sinks)
     if window is not None and window < 1:
         raise ValueError(f"expected a window of at least 1, got {window}")
-    if scale is not None and not 0 < scale < math.inf:
-        raise ValueError(f"expected a positive, finite scale, got {scale}")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"expected a positive, finite softcap, got {softcap}")
+    rows.check_factors(scale=scale, softcap=softcap)
     return Options(
         ends_S=ends.contiguous(),
         positions_S=None if window is None else _depths(ends) if positions is None else positions.contiguous(),

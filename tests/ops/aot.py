@@ -23,6 +23,7 @@ from opera_kernels.kernels.chip import Chip
 CHIPS = {
     "A100": Chip(capability=80, shared_memory=163 * 1024, processors=108),
     "H100": Chip(capability=90, shared_memory=227 * 1024, processors=132),
+    "RTX4090": Chip(capability=89, shared_memory=99 * 1024, processors=128),
     "64KiB": Chip(capability=80, shared_memory=64 * 1024, processors=40),
 }
 
@@ -40,7 +41,16 @@ def compile_launches(scenario, chips):
     """The distinct kernels that `scenario()` compiles on each chip, in the order of their first launch."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with tempfile.NamedTemporaryFile() as file:
-        command = [sys.executable, "-m", "tests.ops.aot", scenario.__module__, scenario.__name__, file.name]
+        command = [
+            sys.executable,
+            "-W",
+            "error::UserWarning",
+            "-m",
+            "tests.ops.aot",
+            scenario.__module__,
+            scenario.__name__,
+            file.name,
+        ]
         chips = pickle.dumps(list(chips))
         subprocess.run(command, input=chips, env=environment, cwd=Path(__file__).parents[2], check=True)
         return [Kernel(*fields) for fields in pickle.load(file)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opera_kernels import _C
-from opera_kernels.ops.backends import use_backend
+from opera_kernels.ops.backends import obstacle, use_backend
 from tests.ops import pretend
 from tests.ops.aot import CHIPS
 
@@ -33,6 +33,8 @@ def device(request):
     """Chooses a backend, and puts new tensors on its device. A pretend GPU is the CPU, treated as ops treat a GPU."""
     place, backend, *variant = request.param.split("-")
     device = "cuda" if place == "cuda" else "cpu"
+    if place == "cuda" and backend == "native" and (reason := obstacle(backend, "token_logprobs", place)):
+        pytest.skip(reason)
     torch.manual_seed(0)
     with contextlib.ExitStack() as stack:
         if place == "pretend":

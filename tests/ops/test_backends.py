@@ -80,3 +80,10 @@ def test_the_check_finds_a_wrong_gradient_and_an_exception(monkeypatch):
     monkeypatch.setattr(_C, "token_logprobs_forward", broken)
     outcomes = {(c.backend, c.ok, c.failure) for c in diagnostics.check("cpu")}
     assert outcomes == {("eager", False, None), ("native", False, "RuntimeError: illegal instruction")}
+
+
+def test_the_check_holds_float32_results_of_16_bit_inputs_to_float32(monkeypatch):
+    right = eager.forward
+    monkeypatch.setattr(diagnostics, "_PROBLEMS", {OPS[0]: diagnostics._PROBLEMS[OPS[0]]})
+    monkeypatch.setattr(eager, "forward", lambda *arguments: (s := right(*arguments))._replace(logp_N=s.logp_N + 0.01))
+    assert [c.ok for c in diagnostics.check("cpu") if c.backend == "eager"] == [False] * 3

@@ -46,7 +46,9 @@ def test_products_use_tensor_cores_and_asynchronous_copies(kernels):
     instructions = {80: ["mma.sync", "cp.async.cg"], 90: ["wgmma.mma_async", "cp.async.bulk.tensor"]}
     for kernel in kernels:
         if kernel.name in ("_summarise", "_differentiate"):
-            assert all(instruction in kernel.ptx for instruction in instructions[kernel.chip.capability]), kernel[:-1]
+            assert all(instruction in kernel.ptx for instruction in instructions[kernel.chip.capability // 10 * 10]), (
+                kernel[:-1]
+            )
 
 
 def test_rows_are_read_16_bytes_at_a_time(kernels):

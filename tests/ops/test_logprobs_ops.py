@@ -96,3 +96,12 @@ def test_token_logprobs_refuses(change, error, message):
 def test_linear_logprobs_refuses(change, error, message):
     with pytest.raises(error, match=re.escape(message)):
         ok.linear_logprobs(**linear_call(3, 10, 4) | change)
+
+
+@pytest.mark.parametrize("factor", [0.0, -1.0, float("nan"), float("inf")])
+def test_a_direct_call_refuses_a_factor_that_is_not_positive_and_finite(factor):
+    ops, matrix, targets = torch.ops.opera_kernels, torch.ones(2, 2), torch.tensor([0, 1])
+    with pytest.raises(ValueError, match="expected scale to be positive"):
+        ops.token_logprobs(matrix, targets, factor, -100, False)
+    with pytest.raises(ValueError, match="expected cap to be positive"):
+        ops.linear_logprobs(matrix, matrix, None, targets, 1.0, factor, -100, False)

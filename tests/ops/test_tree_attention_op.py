@@ -63,8 +63,8 @@ def test_never_waits_for_the_gpu_and_runs_on_the_callers_stream():
         ({"sinks": [0.0] * 4}, TypeError, "sinks to be a tensor, got list"),
         ({"window": 0}, ValueError, "window of at least 1, got 0"),
         ({"window": 2.5}, TypeError, "integer window, got 2.5"),
-        ({"scale": float("nan")}, ValueError, "finite scale, got nan"),
-        ({"softcap": 0.0}, ValueError, "finite softcap, got 0.0"),
+        ({"scale": float("nan")}, ValueError, "scale to be positive, from 1e-24 to 1e24, got nan"),
+        ({"softcap": 0.0}, ValueError, "softcap to be positive, from 1e-24 to 1e24, got 0.0"),
     ],
 )
 def test_bad_input_is_named(change, error, message):
