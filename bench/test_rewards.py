@@ -70,6 +70,7 @@ OPERA = [
     Peer("authors", partial(peers.opera, scorer=scoring.separate_passes)),
     Peer("kv_loop", partial(peers.opera, scorer=scoring.kv_loop), needs=heads.TRL),
     NEEDED_CUTS,
+    Peer("kv_loop_needed_tuned", scoring.tuned(NEEDED_CUTS.function), needs=heads.TRL),
     Peer("flex_tree", partial(peers.opera, scorer=scoring.flex_tree), needs=heads.TRL, compiles=True),
     ours(our_opera),
 ]

@@ -43,7 +43,7 @@ def measure_cuts(measure, case, device):
     model, tokenizer = random_model(case.model, device), small_tokenizer()
     (row,) = synthetic(tokenizer, SIZES[case.trace])
     tree = lay_out(tokenizer, row).tree(needed_only=False)
-    measure(torch.no_grad()(lambda scorer: {"logprobs": scorer(model, [tree])[0]}))
+    measure(torch.no_grad()(lambda scorer: {"logprobs": torch.cat([*scorer(model, [tree])])}))
 
 
 def measure_batch(measure, case, device, entropy):
@@ -72,6 +72,7 @@ def measure_batch(measure, case, device, entropy):
 
 
 KV_LOOP = Peer("kv_loop", scoring.kv_loop, needs=heads.TRL)
+KV_LOOP_TUNED = Peer("kv_loop_tuned", scoring.tuned(scoring.kv_loop), needs=heads.TRL)
 Sixth = partial(Case, model="smol_sixth", once=True)
 ALL_CUTS = Target(("kv_loop", "flex_tree"), 1, 2)
 
@@ -79,6 +80,7 @@ ALL_CUTS = Target(("kv_loop", "flex_tree"), 1, 2)
 @compare(
     [
         KV_LOOP,
+        KV_LOOP_TUNED,
         Peer("flex_tree", scoring.flex_tree, needs=heads.TRL, compiles=True),
         Peer("products", scoring.bare_products, "limit"),
         ours(our_steps),
@@ -96,7 +98,7 @@ def test_step_logprobs(measure, case, device):
 
 
 @compare(
-    [KV_LOOP, ours(our_cache)],
+    [KV_LOOP, KV_LOOP_TUNED, ours(our_cache)],
     smoke=[Case(model="toy", trace="toy")],
     default=[Sixth(trace="usual")],
     full=[Sixth(trace="reference_3")],
@@ -109,6 +111,7 @@ def test_prefix_cache(measure, case, device):
 BATCHES = [
     Peer("padded_trl", partial(scoring.padded, head=heads.trl), needs=heads.TRL),
     Peer("padded_eager", partial(scoring.padded, head=heads.eager)),
+    Peer("padded_tuned", scoring.tuned(partial(scoring.padded, head=heads.trl)), needs=heads.TRL),
     ours(our_batch),
 ]
 GROUP = Target(("padded_trl",), 3, 5)
@@ -129,7 +132,7 @@ TOY = Case(model="toy", rows=3, shared=9, own=2, reference=5, grads="all")
             reference=128,
             grads="all",
             once=True,
-            without=("padded_eager",),
+            without=("padded_eager", "padded_tuned"),
         ),
         # Rows of one length, so that a padded batch wastes nothing.
         Sixth(UNSHARED, rows=8, shared=0, own=192, reference=64, grads="none", once=False),
@@ -140,6 +143,7 @@ TOY = Case(model="toy", rows=3, shared=9, own=2, reference=5, grads="all")
         Sixth(UNSHARED, rows=1, shared=0, own=20, reference=3, grads="none", once=False),
         Sixth(UNSHARED, rows=1, shared=0, own=100, reference=2000, grads="none"),
         Sixth(UNSHARED, rows=256, shared=0, own=13, reference=3, grads="none"),
+        Sixth(rows=16, shared=1024, own=0, reference=128, grads="all", without=("padded_eager",)),
         Sixth(rows=32, shared=128, own=0, reference=32, grads="all"),
     ],
     gpu=[

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer
 
 from opera_kernels import token_logprobs_and_entropy
+from opera_kernels.scoring import with_faster_layers
 
 ROOM = 128  # Positions that the cache grows by, so that it is copied once in so many steps.
 IDLE_SHARE = 1 / 8  # Dropping rows copies the cache too, so it waits until this share of them has finished.
@@ -69,7 +70,7 @@ def sample(
     """
     choose = partial(draw, temperature=temperature, top_k=top_k, top_p=top_p)
     drafts = [draft for draft in drafts if not draft.done]
-    with _decoding(model):
+    with with_faster_layers(model), _decoding(model):
         for start in range(0, len(drafts), batch):
             _write(model, drafts[start : start + batch], choose, scored_at)
 
@@ -188,7 +189,7 @@ class _Growing(DynamicLayer):
 
 @contextmanager
 def _decoding(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, since checkpointing would turn the cache off, and the faster product on a CPU."""
+    """Evaluation mode, since checkpointing would turn the cache off, and a faster product on the CPU's BLAS."""
     training = model.training
     linears = [
         module

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 
 from bench.peers import attention, heads
 from bench.peers.layout import Tree
+from opera_kernels.scoring import with_faster_layers
 
 Model = Any  # A Hugging Face causal language model.
 Scorer = Callable[[Model, Sequence[Tree]], list[Tensor]]
@@ -110,6 +111,16 @@ def flops(model: Model, trees: Sequence[Tree]) -> int:
         pairs = tree.cuts[-1] ** 2 // 2 + sum(length * (cut + length // 2) for cut in tree.cuts)
         total += weights * tree.tokens + per_pair * pairs + model.lm_head.weight.numel() * length * len(tree.cuts)
     return 2 * total
+
+
+def tuned(peer: Callable[..., Any]) -> Callable[..., Any]:
+    """A peer with the layers that we swap in, so that it gains as much from them as we do."""
+
+    def run(model: Model, *inputs: Any) -> Iterator[Any]:
+        with with_faster_layers(model):
+            yield from peer(model, *inputs)
+
+    return run
 
 
 def bare_products(model: Model, trees: Sequence[Tree]) -> list[Tensor]:

@@ -22,7 +22,7 @@ def accepts(inputs: Tensor, weight: Tensor) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, for tensors that `accepts` takes."""
-    return _Linear.apply(inputs, weight, bias)
+    return (_Linear.apply if torch.is_grad_enabled() else _product)(inputs, weight, bias)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

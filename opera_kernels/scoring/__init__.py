@@ -5,6 +5,7 @@ from opera_kernels.scoring.budget import default_max_tokens
 from opera_kernels.scoring.cache import PrefixCache
 from opera_kernels.scoring.distributed import is_sharded
 from opera_kernels.scoring.inputs import as_ids, is_table, table_rows
+from opera_kernels.scoring.layers import with_faster_layers
 from opera_kernels.scoring.logprob import ref_logprob, ref_logprob_and_entropy, step_logprobs
 from opera_kernels.scoring.models import TREE_MODEL_TYPES, max_positions, unwrap
 from opera_kernels.scoring.score import Progress, score_branches
@@ -33,4 +34,5 @@ __all__ = [
     "step_logprobs",
     "table_rows",
     "unwrap",
+    "with_faster_layers",
 ]

@@ -1,14 +1,23 @@
-"""Faster forwards for a verified model's own layers, in force only while we score."""
+"""Faster forwards for a model's own layers, in force only while we run it."""
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opera_kernels.eager import onednn
-from opera_kernels.scoring.switch import Change
+from opera_kernels.scoring.models import TREE_MODEL_TYPES, input_device, unwrap
+from opera_kernels.scoring.switch import Change, changed
+
+
+def with_faster_layers(model: nn.Module) -> AbstractContextManager[None]:
+    """Lends a verified model these layers for work other than scoring, such as sampling."""
+    inner = unwrap(model)
+    modules = list(model.modules()) if inner.config.model_type in TREE_MODEL_TYPES else []
+    return changed(faster_layers(modules, input_device(inner).type))
 
 
 def faster_layers(modules: list[nn.Module], device_type: str) -> list[Change]:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from opera_kernels.eager import onednn
 from tests.tiny import plain_logprobs, tiny_model
 from tests.trainer.support import make_config
 from trainer import sampling
@@ -145,3 +146,14 @@ def test_the_models_own_closing_tag_is_seen_however_it_is_split(model, model_dir
     while not draft.done:
         draft.accept(*task.ids("a"), 0.0, 0.0)
     assert all(draft.sampled)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_either_cpu_product_samples_alike_and_leaves_the_model_as_it_was(model, monkeypatch):
+    drafts = []
+    for chosen in (False, True):
+        monkeypatch.setattr(onednn, "beats_blas", lambda chosen=chosen: chosen)
+        drafts.append(Draft([1, 7, 9], 8, frozenset(), [0]))
+        sample(model, drafts[-1:], batch=1)
+    assert drafts[0].ids == drafts[1].ids and drafts[0].logprob == pytest.approx(drafts[1].logprob, abs=1e-4)
+    assert not any("forward" in vars(module) for module in model.modules())
