@@ -70,7 +70,7 @@ def sample(
     """
     choose = partial(draw, temperature=temperature, top_k=top_k, top_p=top_p)
     drafts = [draft for draft in drafts if not draft.done]
-    with with_faster_layers(model), _decoding(model):
+    with with_faster_layers(model), _evaluating(model):
         for start in range(0, len(drafts), batch):
             _write(model, drafts[start : start + batch], choose, scored_at)
 
@@ -188,26 +188,11 @@ class _Growing(DynamicLayer):
 
 
 @contextmanager
-def _decoding(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, since checkpointing would turn the cache off, and a faster product on the CPU's BLAS."""
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """In train mode, checkpointing would turn the cache off."""
     training = model.training
-    linears = [
-        module
-        for module in model.modules()
-        if type(module) is nn.Linear and module.weight.is_cpu and "forward" not in vars(module)
-    ]
     model.eval()
-    for linear in linears:
-        vars(linear)["forward"] = partial(_weight_first, linear.weight, linear.bias)
     try:
         yield
     finally:
         model.train(training)
-        for linear in linears:
-            del vars(linear)["forward"]
-
-
-def _weight_first(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    """A linear layer as (W xᵀ)ᵀ. With few rows, BLAS then streams the weight instead of repacking it."""
-    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
-    return y if bias is None else y + bias

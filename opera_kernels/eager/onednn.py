@@ -8,10 +8,14 @@ from torch import Tensor
 
 
 @functools.cache
+def on_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+@functools.cache
 def beats_blas() -> bool:
     """MKL keeps to AVX2 on AMD processors, whereas oneDNN uses their AVX-512. With AVX2 alone, MKL is ahead."""
-    amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
-    return amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def accepts(inputs: Tensor, weight: Tensor) -> bool:

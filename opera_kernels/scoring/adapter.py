@@ -16,7 +16,7 @@ from opera_kernels.scoring import models
 from opera_kernels.scoring.attention import PassAttention
 from opera_kernels.scoring.branches import Ids, to_device
 from opera_kernels.scoring.distributed import find_ddp, is_fsdp_unit
-from opera_kernels.scoring.layers import faster_layers
+from opera_kernels.scoring.layers import faster_layers, is_patched
 from opera_kernels.scoring.switch import Change, changed, scoring_changes
 
 _IMPLEMENTATION = "opera_tree"
@@ -43,7 +43,7 @@ class Adapter:
     @property
     def fuses_head(self) -> bool:
         """Whether the head is a bare product. An adapter, a hook or an offloaded weight makes it more than that."""
-        hooked = "forward" in vars(self.head) or (self.head._forward_hooks and not is_fsdp_unit(self.head))
+        hooked = is_patched(self.head) or (self.head._forward_hooks and not is_fsdp_unit(self.head))
         return type(self.head).forward is nn.Linear.forward and not hooked
 
     def parameters(self) -> list[Tensor]:

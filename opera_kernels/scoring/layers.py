@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opera_kernels.eager import onednn
+from opera_kernels.ops import linear
 from opera_kernels.scoring.models import TREE_MODEL_TYPES, input_device, unwrap
 from opera_kernels.scoring.switch import Change, changed
 
@@ -26,18 +26,22 @@ def faster_layers(modules: list[nn.Module], device_type: str) -> list[Change]:
     return [(module, "forward", functools.partial(forward, module)) for module, forward in forwards if forward]
 
 
+def is_patched(module: nn.Module) -> bool:
+    """Whether somebody else has given this linear layer a `forward` of its own."""
+    return "forward" in vars(module) and getattr(module.forward, "func", None) is not _linear
+
+
 def _faster_forward(module: nn.Module, device_type: str) -> Callable[[Any, Tensor], Tensor] | None:
     kind = type(module)
     if device_type == "cpu":
-        return _linear if kind is nn.Linear and onednn.beats_blas() else None
+        return _linear if kind is nn.Linear and linear.beats_torch() else None
     # Gemma's norm, which scales by 1 + weight, calls its epsilon by another name.
     stock = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("RMSNorm")
     return _rms_norm if stock and hasattr(module, "variance_epsilon") else None
 
 
 def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
-    linear = onednn.linear if onednn.accepts(inputs, module.weight) else nn.functional.linear
-    return linear(inputs, module.weight, module.bias)
+    return linear.linear(inputs, module.weight, module.bias)
 
 
 def _rms_norm(module: Any, inputs: Tensor) -> Tensor:

@@ -81,12 +81,16 @@ def test_the_layers_used_on_a_gpu_match_the_models_own(model_type, monkeypatch):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 @pytest.mark.parametrize("model_type", ["llama", "phi", "qwen2_moe"])
-def test_linear_layers_on_onednn_match_the_models_own(model_type, monkeypatch):
-    monkeypatch.setattr(onednn, "beats_blas", lambda: True)
+@pytest.mark.parametrize("on_onednn", [False, True])
+def test_swapped_linear_layers_match_the_models_own(model_type, on_onednn, monkeypatch):
+    monkeypatch.setattr(onednn, "on_amd", lambda: True)
+    monkeypatch.setattr(onednn, "beats_blas", lambda: on_onednn)
     model = featured_model(model_type)
     model.model.layers[0].self_attn.q_proj.requires_grad_(False)
     assert_matches_plain(model)
     assert_cache_matches_plain(model)
+    with layers.with_faster_layers(model):
+        assert adapter.Adapter(model).fuses_head
 
 
 @pytest.mark.parametrize(

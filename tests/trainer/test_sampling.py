@@ -151,6 +151,7 @@ def test_the_models_own_closing_tag_is_seen_however_it_is_split(model, model_dir
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 def test_either_cpu_product_samples_alike_and_leaves_the_model_as_it_was(model, monkeypatch):
     drafts = []
+    monkeypatch.setattr(onednn, "on_amd", lambda: True)
     for chosen in (False, True):
         monkeypatch.setattr(onednn, "beats_blas", lambda chosen=chosen: chosen)
         drafts.append(Draft([1, 7, 9], 8, frozenset(), [0]))
