@@ -67,6 +67,12 @@ def stop_ids(
     return frozenset(token for token in tokens if token is not None)
 
 
+def special_ids(tokenizer: Any, *, but: str) -> set[int]:
+    """The special tokens, apart from the unknown token and those that occur in the text `but`."""
+    added = tokenizer.added_tokens_decoder.items()
+    return {id_ for id_, token in added if token.special and token.content not in but} - {tokenizer.unk_token_id}
+
+
 def _has_template(tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None) -> bool:
     return bool(tokenizer.chat_template or (chat_template_kwargs or {}).get("chat_template"))
 

@@ -80,7 +80,7 @@ class Plan:
         encoder = Encoder(
             tokenizer,
             self.reward.layout,
-            model=model if runs_model else None,
+            model=model if isinstance(model, torch.nn.Module) else None,
             system_prompt=system_prompt,
             chat_template_kwargs=chat_template_kwargs,
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opera_kernels.rewards.chat import checked, encode_prompt, is_messages, stop_ids
+from opera_kernels.rewards.chat import checked, encode_prompt, is_messages, special_ids, stop_ids
 from opera_kernels.rewards.decoding import Decoded, Decoder
 from opera_kernels.rewards.formats import Format
 from opera_kernels.rewards.steps import split_steps
@@ -69,6 +69,8 @@ class Encoder:
         self.tokenizer, self.layout = tokenizer, layout
         self._system_prompt, self._template_options = system_prompt, chat_template_kwargs
         self._stops = stop_ids(tokenizer, model, chat_template_kwargs) | {tokenizer.pad_token_id}
+        if model is None:  # Its generation config could name any of these.
+            self._stops |= special_ids(tokenizer, but=layout.join("", ""))
         self._decode = Decoder(tokenizer)
         self._prompts: dict[str, np.ndarray] = {}
         self._texts: dict[str, np.ndarray] = {}

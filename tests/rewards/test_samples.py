@@ -8,7 +8,7 @@ import torch
 from opera_kernels import rewards
 from tests.rewards import by_hand
 from tests.rewards.by_hand import PROMPT, REFERENCE, TRACES, group, ids
-from tests.tiny import CHAT_TEMPLATE
+from tests.tiny import CHAT_TEMPLATE, tiny_model
 
 
 def with_template(tokenizer, template):
@@ -172,3 +172,12 @@ def test_each_servers_name_for_the_reasoning(tokenizer, field):
     completion = [{"role": "assistant", "content": "12", field: "Add them."}]
     (sample,) = rewards.Plan(None, tokenizer, ["a"], [completion], ["12"], reward="verifier").samples
     assert (sample.steps, sample.answer) == (["Add them."], "12")
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("reward, right", [("opera", 1), ("verifier", 100)])
+def test_a_second_stop_id_is_no_part_of_an_answer_that_the_model_does_not_score(tokenizer, loaded, reward, right):
+    model = tiny_model(eos_token_id=[2, 3]) if loaded else None
+    ids = [*tokenizer.encode("<think>x</think>12", add_special_tokens=False), 3]
+    (score,) = rewards.score(model, tokenizer, ["Add."], [ids], ["12"], reward=reward, task_types=["math"])
+    assert score.reward == right
