@@ -29,7 +29,7 @@ MAX_DEPTH = 32  # lists and objects inside one another; Parquet's readers stop n
 _ABSENT = object()
 _REASONING = {"reasoning_content", "reasoning", "thinking"}  # Servers differ in where a message holds it.
 _MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["'](role|content|{"|".join(_REASONING)})["']\s*:""")
-_IDS = re.compile(r"\s*\[\s*\d+\s*(,\s*\d+\s*)*\]\s*")
+_IDS = re.compile(r"\[(0|[1-9][0-9]*)(, ?(0|[1-9][0-9]*))*\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Messages = list[dict[str, Any]]
@@ -91,12 +91,19 @@ def read_rows(
     columns = COLUMNS | {field: (column,) for field, column in unseen.items()}
     records = Records(path, [name for names in columns.values() for name in names])
     in_table = format_of(path) in TABLES
+    # CSV has no lists, so its first completion tells whether that column holds token ids.
+    holds_ids = None if format_of(path) in (".csv", ".tsv") else False
     for record in records:
         try:
             _check_record(record)
-            found = {field: _find(record, field, names, in_table) for field, names in columns.items()}
+            found = {field: _find(record, names, in_table) for field, names in columns.items()}
             for field in ("prompt", *required):
                 _require(field, found[field], columns[field][0], record)
+            if holds_ids is not False and not _blank(cell := found["completion"]):
+                is_ids = isinstance(cell, str) and bool(_IDS.fullmatch(cell))
+                if holds_ids and not is_ids:
+                    raise ValueError(f"expected token ids, as in the first completion, got {reprlib.repr(cell)}")
+                holds_ids, found["completion"] = is_ids, json.loads(cell) if is_ids else cell
             row = _row(records, record, found)
         except (ValueError, RecursionError) as error:
             raise UserError(f"{records.where}: {error}") from error
@@ -119,13 +126,13 @@ def _check_record(record: Any) -> None:
     raise ValueError(f"lists and objects are nested deeper than the limit of {MAX_DEPTH}")
 
 
-def _find(record: dict[str, Any], field: str, names: Iterable[str], in_table: bool) -> Any:
+def _find(record: dict[str, Any], names: Iterable[str], in_table: bool) -> Any:
     """The value under the first name that has one; else a blank value; else _ABSENT."""
     values = [value for name in names if (value := _get(record, name)) is not _ABSENT]
     value = next((value for value in values if not _blank(value)), values[0] if values else _ABSENT)
-    if not (in_table and isinstance(value, str)):
-        return value
-    return _json_cell(value) if _MESSAGES.match(value) or (field == "completion" and _IDS.fullmatch(value)) else value
+    if in_table and isinstance(value, str) and _MESSAGES.match(value):
+        return _json_cell(value)
+    return value
 
 
 def _get(record: Any, name: str) -> Any:

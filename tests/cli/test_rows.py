@@ -224,6 +224,12 @@ def test_any_file_gives_rows_or_a_named_refusal(tmp_path, content):
 def test_token_ids_in_a_cell_are_ids_in_a_completion_and_text_elsewhere(tmp_path):
     (row,) = read(tmp_path / "ids.csv", table([HEADER, ["[1, 2]", "[5, 60,7]", "[3]", ""]]))
     assert (row.prompt, row.completion, row.reference) == ("[1, 2]", [5, 60, 7], "[3]")
+    text, ids = ["a", "Text", "b", ""], ["a", "[1, 2]", "b", ""]
+    assert read(tmp_path / "text.csv", table([HEADER, text, ids]))[1].completion == "[1, 2]"
+    with pytest.raises(UserError, match=r"row 2.*expected token ids, as in the first completion, got 'Text'"):
+        read(tmp_path / "mixed.csv", table([HEADER, ids, text]))
+    pq.write_table(pa.Table.from_pylist([ROW | {"completion": "[1, 2]"}]), tmp_path / "text.parquet")
+    assert read(tmp_path / "text.parquet")[0].completion == "[1, 2]"
 
 
 def test_a_completion_is_one_message_with_its_reasoning_under_any_servers_name(tmp_path):
