@@ -34,9 +34,9 @@ yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None, _Yaml, _Y
 
 def resolve(kind: type[C], source: str | None, flags: dict[str, Any], *, resume: bool = False) -> C:
     """`source` is a file or a recipe's name. With `resume`, what is not given comes from the run in `out`."""
-    settings = _merge(read(_locate(source), kind) if source else {}, flags)
+    settings = _merge(kind, read(_locate(source), kind) if source else {}, flags)
     if resume and (saved := Path(str(settings.get("out", "")), SAVED)).exists():
-        settings = _merge(read(saved, kind), settings)
+        settings = _merge(kind, read(saved, kind), settings)
     return validate(kind, settings)
 
 
@@ -55,7 +55,7 @@ def read(path: Path, kind: type[Config]) -> dict[str, Any]:
     if not isinstance(section, dict):
         raise UserError(f"{path}: expected `name: value` lines under {kind.command}, got {section!r}")
     foreign = _names(*COMMANDS.values()) - _names(kind)
-    return _merge({name: value for name, value in document.items() if name not in foreign}, section)
+    return _merge(kind, {name: value for name, value in document.items() if name not in foreign}, section)
 
 
 def validate(kind: type[C], settings: dict[str, Any]) -> C:
@@ -82,19 +82,20 @@ def _locate(source: str) -> Path:
     return recipes[source]
 
 
-def _merge(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+def _merge(kind: type[Config], under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     """Mappings such as `reward_options` merge key by key, so that a flag can change one option of a recipe."""
-    if over.get("reward", under.get("reward")) != under.get("reward", over.get("reward")):
-        under = under | {"reward_options": _common(under.get("reward_options", {}))}
+    if "reward" in over and isinstance(options := under.get("reward_options"), dict):
+        lost = _options(under.get("reward", kind.reward)) - _options(over["reward"])
+        under = under | {"reward_options": {name: value for name, value in options.items() if name not in lost}}
     nested = [name for name, value in over.items() if isinstance(value, dict) and isinstance(under.get(name), dict)]
     return under | over | {name: under[name] | over[name] for name in nested}
 
 
-def _common(options: Any) -> Any:
-    """The options that outlast a change of reward: the format, the tags and the length penalty."""
-    return (
-        {name: options[name] for name in options.keys() & _names(rewards.Reward)} if type(options) is dict else options
-    )
+def _options(reward: Any) -> set[str]:
+    try:
+        return _names(type(rewards.get(reward)))
+    except (ValueError, TypeError):  # The reward that is used is checked later, with its options.
+        return set()
 
 
 def _names(*kinds: type) -> set[str]:

@@ -58,13 +58,12 @@ class SftTrainer(Trainer):
 
     def trace(self, example: Example) -> Ids:
         """The completion and one stop token. A text that was cut off gets none: it must not teach stopping there."""
-        item = self.task.given(example)
-        if not len(item.completion):
+        task, item = self.task, self.task.given(example)
+        if not len(text := item.ids[item.prompt_length : item.length]):
             raise UserError(f"{example.row.where}: the traces form of sft needs a completion")
-        marked = str(example.row.data.get("truncated")).strip().casefold() in ("true", "1")
-        cut_off = marked or (not item.closed and self.task.layout.open_tag in item.text)
-        text = item.ids[item.prompt_length : item.length]
-        return text if cut_off and item.length == len(item.ids) else np.append(text, self.end_of_turn)
+        opened = task.layout.open_tag in item.text or not task.encoder.opening(example.prompt)
+        truncated = str(example.row.data.get("truncated")).strip().casefold() in ("true", "1")
+        return text if truncated or (opened and not item.closed) else np.append(text, self.end_of_turn)
 
     def learn(self, step: int) -> tuple[Line, list[Line]]:
         pairs = [self.pairs[example.number] for example in self.batch(step)]

@@ -98,7 +98,7 @@ def synthesize(config: SynthConfig, *, resume: bool = False) -> None:
                 written += len(rows)
         dropped = f"{len(kept) - written} had no answer, {len(examples) - len(kept)} prompts were too long"
         if not written:
-            raise UserError(f"no trace was written ({dropped}); a larger max_new_tokens leaves more room for answers")
+            raise UserError(f"no trace was written ({dropped}); try a larger max_new_tokens in another --out")
         run.say(f"{written} traces are in {run.folder / FILE} ({dropped})")
 
 

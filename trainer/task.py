@@ -40,7 +40,7 @@ class Task:
             self.encoder = rewards.Encoder(self.tokenizer, self.layout, chat_template_kwargs=options)
         self.stop_ids = frozenset[int]()
         self.positions: int | None = None
-        self._rows: list[str] = []
+        self._files: list[str] = []
 
     def bind(self, model: Any) -> None:
         """Take the stop tokens and the length limit from the loaded model."""
@@ -49,7 +49,7 @@ class Task:
 
     def digests(self, model: Any) -> dict[str, str]:
         """What a run's results depend on, apart from its settings."""
-        return {"data": digest(self._rows), "starting model": fingerprint(model, self.tokenizer)}
+        return {"data": digest(self._files), "starting model": fingerprint(model, self.tokenizer)}
 
     def read(self, path: str, required: Collection[str]) -> list[Example]:
         config, examples = self.config, []
@@ -62,7 +62,7 @@ class Task:
                     chat_template_kwargs=config.chat_template_kwargs,
                 )
             examples.append(Example(number, row, prompt))
-            self._rows.append(digest(row.data))
+        self._files.append(digest([digest(example.row.data) for example in examples]))
         return examples
 
     def room(self, context_length: int) -> int:

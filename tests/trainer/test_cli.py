@@ -184,7 +184,7 @@ def test_a_file_serves_each_command_and_reads_exponents_as_numbers(tmp_path):
 
 
 @pytest.mark.parametrize("recipe, options", [("opera-qwen3-8b", {}), ("likelihood-math", {"format": "answer"})])
-def test_another_reward_keeps_only_the_options_that_all_rewards_have(recipe, options):
+def test_another_reward_keeps_only_the_options_that_it_has(recipe, options):
     config = settings.resolve(RlConfig, recipe, {"data": "rows.jsonl", "out": "run", "reward": "jepo"})
     assert (config.reward_options, config.objective) == (options, "rloo")
 
@@ -197,3 +197,9 @@ def test_rl_skips_a_reference_that_cannot_fit_and_samples_up_to_the_last_positio
     assert code == 0 and "skipping 1 of 2 rows" in error and "most samples and their references are too long" in error
     assert 32 < read_rows(run / "metrics.jsonl")[0]["completion_tokens"] < 64
     assert "advantage" in read_rows(run / "samples.jsonl")[0]
+
+
+def test_a_flag_that_replaces_the_default_reward_keeps_the_options_that_both_have(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: m\ndata: d\nout: o\nreward_options: {tau: 3, exact: true}")
+    config = settings.resolve(RlConfig, str(tmp_path / "config.yaml"), {"reward": "verifier"})
+    assert config.reward_options == {"exact": True}

@@ -9,7 +9,7 @@ import torch
 
 from tests.tiny import plain_logprobs, tiny_model
 from tests.trainer.support import CHECKSUM, ROWS, checksum, gradients, make_config, perturb, replay
-from trainer.objectives import ClippedLoss, Rollout, leave_one_out, rloo_terms, standardised
+from trainer.objectives import ClippedLoss, Rollout, _reinforce, leave_one_out, rloo_terms, standardised
 from trainer.rl import RlTrainer
 from trainer.update import Term, backward, learning_rate, micro_batches
 
@@ -169,7 +169,8 @@ def test_values_on_tokens_that_are_no_actions_change_nothing(model_dir, tmp_path
         actions_T, start_T = torch.tensor([False, True, True]), torch.tensor([-filler, -1.5, -2.0])
         logp_T = torch.tensor([filler, -1.0, -3.0], requires_grad=True)
         values = ClippedLoss(Rollout(None, None, None, actions_T, [], False, start_T), 0.7, config, 2)(logp_T)
-        return values, torch.autograd.grad(values["loss"], logp_T)
+        reinforced = _reinforce(actions_T, 0.7, logp_T)["loss"]
+        return values, reinforced, torch.autograd.grad(values["loss"] + reinforced, logp_T)
 
     torch.testing.assert_close(run(junk), run(0.0), rtol=0, atol=0)
 

@@ -173,3 +173,13 @@ def test_what_a_user_keeps_beside_the_checkpoints_stays(model_dir, tmp_path):
     (folder / "notes.txt").write_text("Mine.")
     execute(replace(config, steps=3), resume=True)
     assert {path.name for path in folder.iterdir()} == {"step-3", "step-2-best", "notes.txt"}
+
+
+def test_rows_may_not_move_between_training_and_held_out(model_dir, tmp_path):
+    held_out = write_rows(tmp_path / "held.jsonl", ROWS[4:])
+    config = make_config(model_dir, tmp_path, SftConfig, ROWS[:4], eval_data=held_out, eval_samples=1)
+    execute(config)
+    write_rows(tmp_path / "data.jsonl", ROWS[:2])
+    write_rows(tmp_path / "held.jsonl", ROWS[2:])
+    with pytest.raises(UserError, match="its data has changed"):
+        execute(replace(config, steps=3), resume=True)

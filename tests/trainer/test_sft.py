@@ -28,7 +28,8 @@ def texts(model_dir, tmp_path, row, **settings):
         ({"completion": "<think>\nWait"}, {}, "", "<think>\nWait"),
         ({"completion": "Yes"}, {}, "", "Yes<|im_end|>"),
         ({"completion": "Yes<|im_end|>\n<|im_end|><pad><pad>"}, {}, "", "Yes<|im_end|>"),
-        ({"completion": [3, 2, 0, 0]}, {}, "", "<|im_start|><|im_end|>"),
+        ({"completion": "Yes<|im_start|>"}, {}, "", "Yes<|im_end|>"),
+        ({"completion": "Yes<pad>", "truncated": True}, {}, "", "Yes"),
         ({"completion": ""}, {"form": "warm_start"}, "</think>\n\n", "12<|im_end|>"),
         ({"completion": None}, {}, "", "<think>\n</think>\n\n12<|im_end|>"),
         ({}, {"form": "reference"}, "", "<think>\n</think>\n\n12<|im_end|>"),
@@ -48,6 +49,7 @@ def test_a_tag_that_the_template_opens_is_not_learned_again(tokenizer, tmp_path,
     prefilling.save_pretrained(tmp_path / "model")
     tiny_model().save_pretrained(tmp_path / "model")
     assert texts(tmp_path / "model", tmp_path, ROW, form=form) == (PROMPT + "<think>\n", target + "<|im_end|>")
+    assert texts(tmp_path / "model", tmp_path, ROW | {"completion": "First, add"})[1] == "First, add"
 
 
 def test_the_loss_is_the_mean_over_the_steps_target_tokens(model, model_dir, tmp_path):
