@@ -13,7 +13,6 @@ $(BIN)/python:
 
 # Installing compiles csrc/, so a change there installs again.
 $(INSTALLED): pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f) | $(BIN)/python
-	$(BIN)/pip show --quiet torch 2>/dev/null || $(BIN)/pip install torch==2.13.0
 	$(BIN)/pip install --editable '.[dev,train,trl]'
 	touch $@
 

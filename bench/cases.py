@@ -18,6 +18,7 @@ class Peer:
     needs: str | None = None  # A module to import before timing; without it, the peer is skipped.
     gpu_only: bool = False
     compiles: bool = False
+    slow: bool = False  # It takes seconds even on a GPU, where it is timed once.
     backend: str | None = None  # Forces one of our backends.
 
 

@@ -101,11 +101,16 @@ def _compiler(request: pytest.FixtureRequest) -> Iterator[None]:
 def measure(
     request: pytest.FixtureRequest, benchmark: BenchmarkFixture, device: str, case: Case, peer: Peer, baseline: Peer
 ) -> Callable[..., None]:
-    """`measure(run)` times `run(peer.function)`, whose outputs must match `run(baseline.function)`'s."""
+    """`measure(run)` times `run(peer.function)`, whose outputs must match `run(baseline.function)`'s.
+
+    With `times_itself`, `run` is called once, and leaves its seconds in `benchmark.extra_info`.
+    """
     key = benchmark.group = f"{request.node.originalname}[{device}-{case}]"
     smoke = request.config.option.smoke
 
-    def measure(run: Callable[[Any], Outputs], check: Callable[..., None] = measuring.check) -> None:
+    def measure(
+        run: Callable[[Any], Outputs], check: Callable[..., None] = measuring.check, *, times_itself: bool = False
+    ) -> None:
         def verify(outputs: Outputs) -> None:
             if key not in _expected:
                 _expected.clear()
@@ -117,8 +122,8 @@ def measure(
             with backends.use_backend(peer.backend) if peer.backend else contextlib.nullcontext():
                 return run(peer.function)
 
-        once = smoke or (case.once and device == "cpu")
-        warm_up = not smoke and (peer.compiles or device == "cuda")
+        once = smoke or times_itself or (case.once if device == "cpu" else peer.slow)
+        warm_up = not (smoke or times_itself) and (peer.compiles or device == "cuda")
         result = measuring.measure(benchmark, call, verify, device=device, once=once, warm_up=warm_up)
         # What a benchmark measured itself stands: a subprocess's memory, or one step's time.
         benchmark.extra_info.update(result._asdict() | benchmark.extra_info)

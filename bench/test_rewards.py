@@ -67,8 +67,8 @@ def measure_opera(measure, benchmark, model, tokenizer, rows):
 
 NEEDED_CUTS = Peer("kv_loop_needed", partial(peers.opera, scorer=scoring.kv_loop, needed_only=True), needs=heads.TRL)
 OPERA = [
-    Peer("authors", partial(peers.opera, scorer=scoring.separate_passes)),
-    Peer("kv_loop", partial(peers.opera, scorer=scoring.kv_loop), needs=heads.TRL),
+    Peer("authors", partial(peers.opera, scorer=scoring.separate_passes), slow=True),
+    Peer("kv_loop", partial(peers.opera, scorer=scoring.kv_loop), needs=heads.TRL, slow=True),
     NEEDED_CUTS,
     Peer("kv_loop_needed_tuned", scoring.tuned(NEEDED_CUTS.function), needs=heads.TRL),
     Peer("flex_tree", partial(peers.opera, scorer=scoring.flex_tree), needs=heads.TRL, compiles=True),

@@ -71,8 +71,8 @@ def measure_batch(measure, case, device, entropy):
     measure(run)
 
 
-KV_LOOP = Peer("kv_loop", scoring.kv_loop, needs=heads.TRL)
-KV_LOOP_TUNED = Peer("kv_loop_tuned", scoring.tuned(scoring.kv_loop), needs=heads.TRL)
+KV_LOOP = Peer("kv_loop", scoring.kv_loop, needs=heads.TRL, slow=True)
+KV_LOOP_TUNED = Peer("kv_loop_tuned", scoring.tuned(scoring.kv_loop), needs=heads.TRL, slow=True)
 Sixth = partial(Case, model="smol_sixth", once=True)
 ALL_CUTS = Target(("kv_loop", "flex_tree"), 1, 2)
 

@@ -112,4 +112,4 @@ def test_grpo_step(measure, case, device, benchmark, tmp_path, tmp_path_factory)
         benchmark.extra_info["seconds"] = statistics.median(end - start for start, end in pairwise(updates))
         return {"length": torch.tensor(float(length)), "reward": torch.tensor(reward)}
 
-    measure(run, check=alike)
+    measure(run, check=alike, times_itself=True)

@@ -32,7 +32,7 @@ PATIENCE = timedelta(hours=6)  # A process that has sampled its groups waits for
 T = TypeVar("T")
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share[T](items: Sequence[T]) -> Sequence[T]:
     """This process's part of the work, which may be empty."""
     world = PartialState()
     return items[world.process_index :: world.num_processes]

@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicLayer
 
 from opera_kernels import token_logprobs_and_entropy
 from opera_kernels.scoring import with_faster_layers
 
-ROOM = 128  # Positions that the cache grows by, so that it is copied once in so many steps.
+from .decoder import Decoder
+from .replay import ReplayDecoder, can_replay
+
 IDLE_SHARE = 1 / 8  # Dropping rows copies the cache too, so it waits until this share of them has finished.
 
 
@@ -93,7 +93,8 @@ def draw(logits_BV: Tensor, uniform_B: Tensor, temperature: float, top_k: int, t
 
 
 def _write(model: nn.Module, drafts: list[Draft], choose: Callable[[Tensor, Tensor], Tensor], scored_at: float) -> None:
-    decoder = _Decoder(model, [(*draft.context, *draft.ids) for draft in drafts])
+    kind = ReplayDecoder if can_replay(model) else Decoder
+    decoder = kind(model, [(*draft.context, *draft.ids) for draft in drafts])
     while True:
         uniform_B = decoder.tensor([draft.random.random() for draft in drafts], torch.float64)
         token_B = choose(decoder.logits_BV, uniform_B)
@@ -112,79 +113,6 @@ def _write(model: nn.Module, drafts: list[Draft], choose: Callable[[Tensor, Tens
             drafts = [drafts[row] for row in live]
             decoder.select(live)
         decoder.step([draft.ids[-1] for draft in drafts], [not draft.done for draft in drafts])
-
-
-class _Decoder:
-    """A left-padded batch in the model's own cache. `logits_BV` predicts each row's next token."""
-
-    logits_BV: Tensor
-    positions_B1: Tensor
-
-    def __init__(self, model: Any, contexts: list[tuple[int, ...]]) -> None:
-        self.model = model
-        self.tensor = lambda values, dtype=torch.int64: torch.tensor(values, dtype=dtype, device=model.device)
-        distinct = {context: row for row, context in enumerate(dict.fromkeys(contexts))}
-        width = max(map(len, distinct))
-        self.padded = any(len(context) < width for context in distinct)
-        self.mask_BT = self.tensor([[0] * (width - len(context)) + [1] * len(context) for context in distinct])
-        ids_BT = self.tensor([(0,) * (width - len(context)) + context for context in distinct])
-        output = self._forward(ids_BT, (self.mask_BT.cumsum(1) - 1).clamp(min=0))
-        # The output names the cache as the model's forward does, and that differs between models and versions.
-        self.cache_name, self.cache = next(item for item in output.items() if isinstance(item[1], Cache))
-        self.cache.layers = [_Growing(old) if type(old) is DynamicLayer else old for old in self.cache.layers]
-        self.select([distinct[context] for context in contexts])
-
-    def select(self, rows: list[int]) -> None:
-        """Keep these rows, in this order; a row may be named more than once."""
-        index_B = self.tensor(rows)
-        self.cache.reorder_cache(index_B)
-        self.mask_BT, self.positions_B1 = self.mask_BT[index_B], self.positions_B1[index_B]
-        self.logits_BV = self.logits_BV[index_B]
-
-    def step(self, tokens: list[int], live: list[bool]) -> None:
-        """Feed each row a token. Rows that are not live stand still, so that they never pass the model's length."""
-        ids_B1, advance_B1 = self.tensor([tokens, live])[:, :, None]
-        self.mask_BT = nn.functional.pad(self.mask_BT, (0, 1), value=1)
-        self._forward(ids_B1, self.positions_B1 + advance_B1, **{self.cache_name: self.cache})
-
-    def _forward(self, ids_BT: Tensor, positions_BT: Tensor, **cache: Cache) -> Any:
-        mask_BT = self.mask_BT if self.padded else None
-        output = self.model(
-            input_ids=ids_BT,
-            attention_mask=mask_BT,
-            position_ids=positions_BT,
-            use_cache=True,
-            logits_to_keep=1,
-            **cache,
-        )
-        self.logits_BV, self.positions_B1 = output.logits[:, -1], positions_BT[:, -1:]
-        return output
-
-
-class _Growing(DynamicLayer):
-    """A full-attention cache layer that writes into spare room, where the stock one concatenates at every step."""
-
-    def __init__(self, layer: DynamicLayer) -> None:
-        self.__dict__.update(vars(layer))
-        self.buffers = [layer.keys, layer.values]
-
-    def update(self, key_BHTD: Tensor, value_BHTD: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        end = start + key_BHTD.shape[2]
-        if end > self.buffers[0].shape[2]:
-            self.buffers = [nn.functional.pad(buffer, (0, 0, 0, ROOM)) for buffer in self.buffers]
-        self.buffers[0][:, :, start:end] = key_BHTD
-        self.buffers[1][:, :, start:end] = value_BHTD
-        return self._expose(end)
-
-    def reorder_cache(self, index_B: Tensor) -> None:
-        if length := self.get_seq_length():
-            self.buffers = [buffer[index_B] for buffer in self.buffers]
-            self._expose(length)
-
-    def _expose(self, length: int) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = (buffer[:, :, :length] for buffer in self.buffers)
-        return self.keys, self.values
 
 
 @contextmanager

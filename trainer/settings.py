@@ -32,7 +32,7 @@ _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None, _Yaml, _YamlWriter)
 
 
-def resolve(kind: type[C], source: str | None, flags: dict[str, Any], *, resume: bool = False) -> C:
+def resolve[C: Config](kind: type[C], source: str | None, flags: dict[str, Any], *, resume: bool = False) -> C:
     """`source` is a file or a recipe's name. With `resume`, what is not given comes from the run in `out`."""
     settings = _merge(kind, read(_locate(source), kind) if source else {}, flags)
     if resume and (saved := Path(str(settings.get("out", "")), SAVED)).exists():
@@ -58,7 +58,7 @@ def read(path: Path, kind: type[Config]) -> dict[str, Any]:
     return _merge(kind, {name: value for name, value in document.items() if name not in foreign}, section)
 
 
-def validate(kind: type[C], settings: dict[str, Any]) -> C:
+def validate[C: Config](kind: type[C], settings: dict[str, Any]) -> C:
     for setting in fields(kind):
         # YAML reads words such as "no" and "on" as booleans, and pydantic would take those for 0 and 1.
         if isinstance(value := settings.get(setting.name), bool) and setting.type is not bool:

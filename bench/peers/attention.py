@@ -7,7 +7,6 @@ layers share, and returns one that takes query, key and value as [1, heads, toke
 import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -61,8 +60,6 @@ def flex(trunk: int, cuts: Sequence[int], length: int, device: torch.device) -> 
 
 def flash_varlen(trunk: int, cuts: Sequence[int], length: int, device: torch.device) -> Attend:
     """One call of variable-length FlashAttention, on a copy of each branch's ancestors' keys and values."""
-    from torch.nn.attention.varlen import varlen_attn
-
     own = torch.arange(trunk + length * len(cuts)).split([trunk] + [length] * len(cuts))
     seen = [torch.cat([own[0][:cut], tokens]) for cut, tokens in zip([0, *cuts], own, strict=True)]
     index = torch.cat(seen).to(device)
@@ -71,7 +68,10 @@ def flash_varlen(trunk: int, cuts: Sequence[int], length: int, device: torch.dev
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        output = varlen_attn(q, k[index], v[index], *layout, window_size=(-1, 0), enable_gqa=True)
-        return cast(Tensor, output).transpose(0, 1)[None]
+        # The op behind `varlen_attn`, whose way of asking for grouped queries differs between versions of torch.
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            q, k[index], v[index], *layout, dropout_p=0.0, is_causal=True, return_debug_mask=False
+        )
+        return output.transpose(0, 1)[None]
 
     return attend

@@ -41,7 +41,7 @@ def one_of(*choices: str) -> Rule:
     return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
-def option(default: T, rule: Rule) -> T:
+def option[T](default: T, rule: Rule) -> T:
     """A field that `check_options` holds to `rule`."""
     return field(default=default, metadata={"rule": rule})
 

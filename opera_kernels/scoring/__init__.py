@@ -7,7 +7,7 @@ from opera_kernels.scoring.distributed import is_sharded
 from opera_kernels.scoring.inputs import as_ids, is_table, table_rows
 from opera_kernels.scoring.layers import with_faster_layers
 from opera_kernels.scoring.logprob import ref_logprob, ref_logprob_and_entropy, step_logprobs
-from opera_kernels.scoring.models import TREE_MODEL_TYPES, max_positions, unwrap
+from opera_kernels.scoring.models import TREE_MODEL_TYPES, max_positions, takes_tree, unwrap
 from opera_kernels.scoring.score import Progress, score_branches
 from opera_kernels.scoring.text import Encoded, encode_context, encode_continuation
 
@@ -33,6 +33,7 @@ __all__ = [
     "score_branches",
     "step_logprobs",
     "table_rows",
+    "takes_tree",
     "unwrap",
     "with_faster_layers",
 ]

@@ -3,14 +3,25 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opera_kernels.ops import linear
+from opera_kernels.ops.layers import kernels_for
 from opera_kernels.scoring.models import TREE_MODEL_TYPES, input_device, unwrap
 from opera_kernels.scoring.switch import Change, changed
+
+_ROTATE = "apply_rotary_pos_emb"
+# These turn whole heads, and pair each element with the one half a head away.
+_PLAIN_ROTARY = frozenset({
+    "GemmaAttention", "Gemma2Attention", "Gemma3Attention", "GraniteAttention", "GraniteMoeAttention",
+    "LlamaAttention", "MistralAttention", "MixtralAttention", "Qwen2Attention", "Qwen2MoeAttention", "Qwen3Attention",
+    "Qwen3MoeAttention", "SmolLM3Attention", "Starcoder2Attention",
+})  # fmt: skip
+_GATED = frozenset({"gate_proj", "up_proj", "down_proj", "act_fn"})
 
 
 def with_faster_layers(model: nn.Module) -> AbstractContextManager[None]:
@@ -31,13 +42,37 @@ def is_patched(module: nn.Module) -> bool:
     return "forward" in vars(module) and getattr(module.forward, "func", None) is not _linear
 
 
-def _faster_forward(module: nn.Module, device_type: str) -> Callable[[Any, Tensor], Tensor] | None:
+def _faster_forward(module: Any, device_type: str) -> Callable[..., Any] | None:
     kind = type(module)
     if device_type == "cpu":
         return _linear if kind is nn.Linear and linear.beats_torch() else None
+    if not _is_stock(kind.forward):
+        return None
     # Gemma's norm, which scales by 1 + weight, calls its epsilon by another name.
-    stock = kind.__module__.startswith("transformers.models.") and kind.__name__.endswith("RMSNorm")
-    return _rms_norm if stock and hasattr(module, "variance_epsilon") else None
+    if kind.__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
+        return _rms_norm
+    if module._modules.keys() == _GATED and _is_silu(module.act_fn):
+        return _gated
+    if kind.__name__ in _PLAIN_ROTARY and _is_stock(rotate := kind.forward.__globals__.get(_ROTATE)):
+        return _with_global(kind.forward, _ROTATE, functools.partial(_rotate, rotate))
+    return None
+
+
+def _is_stock(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("transformers.models.")
+
+
+def _is_silu(module: nn.Module) -> bool:
+    altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module).__name__ in ("SiLU", "SiLUActivation") and not altered
+
+
+def _with_global(function: FunctionType, name: str, value: Any) -> FunctionType:
+    """A copy of `function` that finds `value` under `name`. Changing its module would reach every other model too."""
+    scope = function.__globals__ | {name: value}
+    copy = FunctionType(function.__code__, scope, argdefs=function.__defaults__, closure=function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
@@ -46,6 +81,20 @@ def _linear(module: nn.Linear, inputs: Tensor) -> Tensor:
 
 def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
     """One kernel on a GPU, where the model's own code takes eight and moves nine times the bytes in bf16."""
-    if inputs.dtype != module.weight.dtype or torch.is_autocast_enabled(inputs.device.type):
+    weight_C = module.weight
+    if kernels := kernels_for(inputs, weight_C):
+        return kernels.rms_norm(inputs, weight_C, module.variance_epsilon)
+    if inputs.dtype != weight_C.dtype or torch.is_autocast_enabled(inputs.device.type):
         return type(module).forward(module, inputs)
-    return nn.functional.rms_norm(inputs, module.weight.shape, module.weight, module.variance_epsilon)
+    return nn.functional.rms_norm(inputs, weight_C.shape, weight_C, module.variance_epsilon)
+
+
+def _gated(module: Any, inputs: Tensor) -> Tensor:
+    gate, up = module.gate_proj(inputs), module.up_proj(inputs)
+    kernels = kernels_for(gate, up)
+    return module.down_proj(kernels.swiglu(gate, up) if kernels else module.act_fn(gate) * up)
+
+
+def _rotate(stock: Callable[..., tuple[Tensor, Tensor]], *query_key_cos_sin: Tensor) -> tuple[Tensor, Tensor]:
+    kernels = kernels_for(*query_key_cos_sin)
+    return (kernels.rotate if kernels else stock)(*query_key_cos_sin)

@@ -47,6 +47,11 @@ def max_positions(model: nn.Module) -> int | None:
     return max([stated, *stretched, 0]) or None
 
 
+def takes_tree(model: nn.Module, longest: int) -> bool:
+    """Whether sequences of up to `longest` tokens go through this model as a tree, and not in plain passes."""
+    return tree_obstacle(unwrap(model), list(model.modules()), longest) is None
+
+
 def tree_obstacle(inner: Any, modules: list[nn.Module], longest: int) -> str | None:
     """Why packing sequences of up to `longest` tokens would change this model's results, or None if it would not."""
     config = inner.config

@@ -1,5 +1,6 @@
 """Every verified model type, and the guards around them, against the model's own eager forward pass."""
 
+import sys
 import warnings
 
 import accelerate
@@ -9,8 +10,18 @@ from torch import nn
 
 import opera_kernels as ok
 from opera_kernels.eager import onednn
+from opera_kernels.ops.backends import use_backend
 from opera_kernels.scoring import TREE_MODEL_TYPES, adapter, default_max_tokens, layers, max_positions
-from tests.scoring.compare import PAIRS, TRUNK, assert_matches_plain, assert_same_values, ours, plain
+from tests.scoring.compare import (
+    PAIRS,
+    TRUNK,
+    assert_matches_plain,
+    assert_same_gradients,
+    assert_same_values,
+    gradients,
+    ours,
+    plain,
+)
 from tests.tiny import plain_logprobs, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:scoring with plain forward passes")
@@ -74,9 +85,25 @@ def test_verified_model_matches_its_eager_forward(model_type, device):
 
 
 @pytest.mark.parametrize("model_type", sorted(TREE_MODEL_TYPES))
-def test_the_layers_used_on_a_gpu_match_the_models_own(model_type, monkeypatch):
+def test_the_layers_used_on_a_gpu_match_the_models_own(model_type, device, monkeypatch):
     monkeypatch.setattr(adapter, "faster_layers", lambda modules, _: layers.faster_layers(modules, "cuda"))
-    assert_matches_plain(featured_model(model_type))
+    monkeypatch.setattr(layers, "kernels_for", use_backend("triton")(layers.kernels_for))
+    model = featured_model(model_type).to(device)
+    assert_same_gradients(gradients(model, ours(model)), gradients(model, plain(model)))
+    with torch.no_grad():
+        assert_same_values(ours(model, PAIRS[:2]), plain(model, PAIRS[:2]))
+
+
+def test_a_gpus_layers_leave_out_what_others_have_changed(model, monkeypatch):
+    def swapped():
+        return [
+            type(module).__name__ for module, *_ in layers.faster_layers(list(model.model.layers[0].modules()), "cuda")
+        ]
+
+    assert swapped() == ["LlamaAttention", "LlamaMLP", "LlamaRMSNorm", "LlamaRMSNorm"]
+    model.model.layers[0].mlp.act_fn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    monkeypatch.setattr(sys.modules[type(model).__module__], "apply_rotary_pos_emb", lambda *inputs: inputs[:2])
+    assert swapped() == ["LlamaRMSNorm", "LlamaRMSNorm"]
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")

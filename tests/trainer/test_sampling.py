@@ -1,10 +1,11 @@
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from opera_kernels.eager import onednn
 from tests.tiny import plain_logprobs, tiny_model
 from tests.trainer.support import make_config
-from trainer import sampling
+from trainer import decoder, replay, sampling
 from trainer.sampling import Draft, draw, sample
 from trainer.task import Completion, Task
 
@@ -21,7 +22,7 @@ def drafts(stop_ids=frozenset()):
 def greedy(model, context, count):
     ids = list(context)
     for _ in range(count):
-        ids.append(model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax().item())
+        ids.append(model(torch.tensor([ids], device=model.device), use_cache=False).logits[0, -1].argmax().item())
     return ids[len(context) :]
 
 
@@ -35,10 +36,40 @@ def greedy(model, context, count):
     ],
 )
 def test_greedy_batches_equal_uncached_passes(kind, options, monkeypatch):
-    monkeypatch.setattr(sampling, "ROOM", 3)
+    monkeypatch.setattr(decoder, "ROOM", 3)
     model, batch = tiny_model(kind, **options), drafts()
     sample(model, batch, batch=4, temperature=0)
     assert [draft.ids for draft in batch] == [greedy(model, *row) for row in zip(CONTEXTS, LIMITS, strict=True)]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", sorted(replay.MODEL_TYPES))
+def test_replayed_steps_equal_uncached_passes(kind, lora, device, monkeypatch):
+    monkeypatch.setattr(decoder, "ROOM", 4)
+    model, batch, shapes = tiny_model(kind, sliding_window=None).to(device), drafts(), []
+    if lora:
+        model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    record = replay.record if device == "cuda" else lambda step: step
+    monkeypatch.setattr(replay, "record", lambda step: shapes.append(len(step.__self__.mask_BT)) or record(step))
+    monkeypatch.setattr(replay, "DEVICES", (device,))
+    sample(model, batch, batch=4, temperature=0)
+    assert [draft.ids for draft in batch] == [greedy(model, *row) for row in zip(CONTEXTS, LIMITS, strict=True)]
+    assert shapes == [3, 2, 1]
+    for draft in batch:
+        assert draft.logprob == pytest.approx(plain_logprobs(model, draft.context, draft.ids).sum().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind, options",
+    [
+        ("mistral", {"sliding_window": 4}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("gpt2", {}),
+    ],
+)
+def test_steps_that_depend_on_the_length_are_not_replayed(kind, options, monkeypatch):
+    monkeypatch.setattr(replay, "DEVICES", ("cpu",))
+    assert replay.can_replay(tiny_model()) and not replay.can_replay(tiny_model(kind, **options))
 
 
 def test_finished_rows_that_wait_in_the_batch_stay_within_the_positions(monkeypatch):
