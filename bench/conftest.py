@@ -92,8 +92,10 @@ def _obstacle(peer: Peer, device: str) -> str | None:
 @pytest.fixture(scope="session", autouse=True)
 def _compiler(request: pytest.FixtureRequest) -> Iterator[None]:
     """Compile anew for every shape, as a peer's user would; in a smoke run, compile nothing."""
-    stance = "force_eager" if request.config.option.smoke else "default"
-    with torch._dynamo.config.patch(recompile_limit=256), torch.compiler.set_stance(stance):
+    with (
+        torch._dynamo.config.patch(recompile_limit=256),
+        torch.compiler.set_stance("force_eager" if request.config.option.smoke else "default"),
+    ):
         yield
 
 

@@ -59,7 +59,7 @@ def synthetic(tokenizer: Any, sizes: Sizes, *, groups: int = 1, members: int = 1
         spare = max(int(tokens) - sizes.steps * (1 + len(tokenizer.tokenize("\n\n"))), 0)
         lengths = rng.multinomial(spare, rng.dirichlet(np.full(sizes.steps, 2.0)))
         openings = rng.permutation([" but" if step < sizes.keyword_steps else text(1) for step in range(sizes.steps)])
-        steps = "".join(f"{opening}{text(length)}\n\n" for opening, length in zip(openings, lengths, strict=True))
+        steps = "".join(f"{opening}{text(int(length))}\n\n" for opening, length in zip(openings, lengths, strict=True))
         return f"<think>\n{steps}</think>\n\n{text(sizes.answer)}"
 
     shared = [(text(sizes.prompt), text(sizes.reference)) for _ in range(groups)]

@@ -32,6 +32,8 @@ _MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["'](role|content|{"|".join(_REASONING
 _IDS = re.compile(r"\[(0|[1-9][0-9]*)(, ?(0|[1-9][0-9]*))*\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_DEPTH}"
+
 Messages = list[dict[str, Any]]
 
 
@@ -105,7 +107,9 @@ def read_rows(
                     raise ValueError(f"expected token ids, as in the first completion, got {reprlib.repr(cell)}")
                 holds_ids, found["completion"] = is_ids, json.loads(cell) if is_ids else cell
             row = _row(records, record, found)
-        except (ValueError, RecursionError) as error:
+        except RecursionError as error:
+            raise UserError(f"{records.where}: {_TOO_DEEP}") from error
+        except ValueError as error:
             raise UserError(f"{records.where}: {error}") from error
         unseen = {field: column for field, column in unseen.items() if found[field] is _ABSENT}
         yield row
@@ -123,7 +127,7 @@ def _check_record(record: Any) -> None:
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return
-    raise ValueError(f"lists and objects are nested deeper than the limit of {MAX_DEPTH}")
+    raise ValueError(_TOO_DEEP)
 
 
 def _find(record: dict[str, Any], names: Iterable[str], in_table: bool) -> Any:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,8 +15,6 @@ from opera_cli.settings import Settings
 from opera_cli.spool import Spool
 from opera_cli.terminal import UserError, say
 from opera_kernels import rewards, scoring
-
-T = TypeVar("T")
 
 MIN_TOKENS = 64  # Below this budget, memory goes to the weights and the trace's keys, not to the pass.
 
@@ -52,7 +50,7 @@ class Scorer:
             "reward or option": digest(self.reward.name, asdict(self.reward), self.prompting),
         }
 
-    def apply(self, function: Callable[..., T], rows: list[Row], show: Callable[[float], object]) -> T:
+    def apply[T](self, function: Callable[..., T], rows: list[Row], show: Callable[[float], object]) -> T:
         """Call `function`, which takes the arguments of `rewards.score`, with a smaller budget if memory runs out.
 
         After each forward pass, `show` gets the share of the call that is done.

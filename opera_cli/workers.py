@@ -3,9 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 def process_count() -> int:
@@ -28,7 +25,7 @@ class Workers:
     def add(self, counter: str, amount: int = 0) -> int:
         return self._store.add(counter, amount)
 
-    def share(self, items: Iterable[T]) -> Iterator[T]:
+    def share[T](self, items: Iterable[T]) -> Iterator[T]:
         """Of the same items in every process, those that this one is first to ask for."""
         ticket = self.add("tickets", 1)
         for number, item in enumerate(items, 1):

@@ -41,6 +41,9 @@ def record(step: Callable[[], None]) -> Callable[[], None]:
 class ReplayDecoder(Decoder):
     """Prefills as any `Decoder` does, and then writes to the cache's buffers from an attention function of its own."""
 
+    replay: Callable[[], None] | None
+    is_warm: bool  # Whether a step has run at these shapes, which a recording needs.
+
     def __init__(self, model: Any, contexts: list[tuple[int, ...]]) -> None:
         super().__init__(model, contexts)
         self.length = max(map(len, contexts))
@@ -65,8 +68,7 @@ class ReplayDecoder(Decoder):
         room = self.cache.layers[0].buffers[0].shape[2] - self.mask_BT.shape[1]
         self.mask_BT = nn.functional.pad(self.mask_BT, (0, room))
         self.inputs_3B = self.mask_BT.new_empty(3, len(self.mask_BT))
-        self.replay: Callable[[], None] | None = None
-        self.is_warm = False
+        self.replay, self.is_warm = None, False
 
     def _step(self) -> None:
         ids_B1, advance_B1, slot_B1 = self.inputs_3B[:, :, None]

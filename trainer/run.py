@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -28,8 +28,6 @@ OUTPUTS = (settings.SAVED, INPUTS, *LOGS, "checkpoints", "final", "tensorboard")
 ADJUSTABLE = {"steps", "save_every", "sample_batch", "micro_batch_tokens", "gradient_checkpointing", "fsdp"}
 ADJUSTABLE |= {"out", "model", "data", "eval_data", "traces"}  # Files may move: what they hold is compared instead.
 PATIENCE = timedelta(hours=6)  # A process that has sampled its groups waits for the slowest, far beyond NCCL's default.
-
-T = TypeVar("T")
 
 
 def share[T](items: Sequence[T]) -> Sequence[T]:

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
@@ -16,8 +16,6 @@ from .config import COMMANDS, Config
 
 RECIPES = Path(__file__).with_name("recipes")
 SAVED = "config.yaml"
-
-C = TypeVar("C", bound=Config)
 
 
 class _Yaml(yaml.SafeLoader):

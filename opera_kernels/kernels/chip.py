@@ -17,5 +17,4 @@ def of(device: torch.device) -> Chip:
     if device.type != "cuda":  # Triton's interpreter
         return Chip(capability=80, shared_memory=64 * 1024, processors=2)
     gpu = torch.cuda.get_device_properties(device)
-    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]  # missing from the stubs
-    return Chip(10 * gpu.major + gpu.minor, shared_memory, gpu.multi_processor_count)
+    return Chip(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)

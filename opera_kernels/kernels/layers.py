@@ -49,7 +49,16 @@ def rms_norm(inputs: Tensor, weight_C: Tensor, epsilon: float) -> Tensor:
     rows, warps = max(_BLOCK // columns, 1), 4 if columns <= _BLOCK else 8
     with torch.cuda.device_of(inputs):
         _rms_norm[(triton.cdiv(count, rows),)](
-            out, inputs, weight_C.contiguous(), count, epsilon, size, rows, columns, num_warps=warps
+            out,
+            inputs,
+            weight_C.contiguous(),
+            count,
+            epsilon,
+            size,
+            rows,
+            columns,
+            num_warps=warps,
+            enable_fp_fusion=True,
         )
     return out
 
@@ -62,7 +71,9 @@ def rotate(query_BHTD: Tensor, key_BHTD: Tensor, cos_BTD: Tensor, sin_BTD: Tenso
     angles = (x.expand(batch, length, size).contiguous() for x in (cos_BTD, sin_BTD))
     tiles, half = tuple(map(triton.next_power_of_2, heads)), size // 2
     with torch.cuda.device_of(query_BHTD):
-        _rotate[(batch * length,)](outs, inputs, *angles, heads, tiles, half, triton.next_power_of_2(half), num_warps=2)
+        _rotate[(batch * length,)](
+            outs, inputs, *angles, heads, tiles, half, triton.next_power_of_2(half), num_warps=2, enable_fp_fusion=True
+        )
     return outs[0].transpose(1, 2), outs[1].transpose(1, 2)
 
 
@@ -70,5 +81,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     gate, size, columns = gate.contiguous(), gate.shape[-1], _BLOCK // 2
     out = torch.empty_like(gate)
     with torch.cuda.device_of(gate):
-        _swiglu[(gate.numel() // size * triton.cdiv(size, columns),)](out, gate, up.contiguous(), size, columns)
+        _swiglu[(gate.numel() // size * triton.cdiv(size, columns),)](
+            out, gate, up.contiguous(), size, columns, enable_fp_fusion=True
+        )
     return out

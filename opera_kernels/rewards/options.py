@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import field, fields
-from typing import Any, NamedTuple, TypeVar
-
-T = TypeVar("T")
+from typing import Any, NamedTuple
 
 
 class Rule(NamedTuple):

@@ -1,6 +1,7 @@
 """Faster forwards for a model's own layers, in force only while we run it."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -46,20 +47,28 @@ def _faster_forward(module: Any, device_type: str) -> Callable[..., Any] | None:
     kind = type(module)
     if device_type == "cpu":
         return _linear if kind is nn.Linear and linear.beats_torch() else None
-    if not _is_stock(kind.forward):
+    if not (forward := _stock_forward(kind.forward)):
         return None
     # Gemma's norm, which scales by 1 + weight, calls its epsilon by another name.
     if kind.__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
         return _rms_norm
     if module._modules.keys() == _GATED and _is_silu(module.act_fn):
         return _gated
-    if kind.__name__ in _PLAIN_ROTARY and _is_stock(rotate := kind.forward.__globals__.get(_ROTATE)):
-        return _with_global(kind.forward, _ROTATE, functools.partial(_rotate, rotate))
+    rotate: Any = forward.__globals__.get(_ROTATE)
+    if kind.__name__ in _PLAIN_ROTARY and getattr(rotate, "__module__", None) == forward.__module__:
+        return _with_global(forward, _ROTATE, functools.partial(_rotate, rotate))
     return None
 
 
-def _is_stock(function: Any) -> bool:
-    return getattr(function, "__module__", "").startswith("transformers.models.")
+@functools.cache
+def _stock_forward(forward: Any) -> FunctionType | None:
+    """A model's own function without transformers' decorators, or None if somebody else wrote or wrapped it."""
+
+    def home(function: Any) -> str:  # A wrapper borrows `__module__`, but not the globals.
+        return getattr(function, "__globals__", {}).get("__name__", "")
+
+    bare = inspect.unwrap(forward, stop=lambda wrapper: not home(wrapper).startswith(("transformers.", "kernels.")))
+    return bare if home(bare).startswith("transformers.models.") else None
 
 
 def _is_silu(module: nn.Module) -> bool:

@@ -159,7 +159,7 @@ REFUSED = [
     ("a.jsonl", second(completion="cut \ud83d"), ", row 2: 'completion' holds half of a character"),
     ("a.jsonl", second(prompt=[{"content": "p"}]), ", row 2: expected 'prompt.role' to be text"),
     ("a.jsonl", second(x=json.loads("[" * 40 + "]" * 40)), ", row 2: lists and objects are nested deeper"),
-    ("a.jsonl", '{"x": ' + "[" * 100_000, ", row 1: maximum recursion depth"),
+    ("a.jsonl", '{"x": ' + "[" * 300_000, ", row 1: lists and objects are nested deeper"),
     ("a.jsonl", second(prompt="caf#").encode().replace(b"#", b"\xe9"), ", row 2: the byte 0xe9 is not UTF-8"),
     ("a.jsonl", JSONL.encode("utf-16"), ", row 1: the byte 0xff is not UTF-8"),
     ("a.jsonl", "\n\n", ": no rows"),

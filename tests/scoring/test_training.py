@@ -22,7 +22,9 @@ DROPOUT = {
 
 def checkpoint(model, how, reentrant):
     if how == "transformers":
-        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)(
+            {"use_reentrant": reentrant}
+        )
         return
     kind = wrappers.CheckpointImpl.REENTRANT if reentrant else wrappers.CheckpointImpl.NO_REENTRANT
     wrapper = functools.partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
