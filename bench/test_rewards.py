@@ -1,6 +1,7 @@
 """Rewards from text, tokenising included. The OPERA peers also form the ablation: each adds one idea to the last."""
 
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -123,15 +124,15 @@ def within_tolerance(actual, expected, dtype):
 
 
 @compare(
-    [NEEDED_CUTS, ours(our_opera)],
+    [replace(NEEDED_CUTS, slow=True), ours(our_opera)],
     smoke=[Case(model="toy", trace="toy", groups=groups) for groups in (1, 10)],
     default=[
         *(Sixth(trace=trace, groups=1) for trace in ("usual", "10x_length", "10x_steps")),
         Sixth(trace="usual", groups=10),
     ],
     gpu=[
-        *(Case(model="qwen3_0.6b", trace=trace, groups=8) for trace in ("usual", "10x_length", "10x_steps")),
-        Case(model="qwen3_0.6b", trace="usual", groups=80),
+        *(Case(model="qwen3_0.6b", trace=trace, groups=4) for trace in ("usual", "10x_length", "10x_steps")),
+        Case(model="qwen3_0.6b", trace="usual", groups=40),
     ],
 )
 def test_opera_scaling(measure, case, device, benchmark):

@@ -16,6 +16,8 @@ from opera_cli.terminal import UserError
 from opera_cli.values import decoder, unguard
 
 MAX_ROW_SIZE = 16_000_000  # characters: about four million tokens
+MAX_DEPTH = 32  # lists and objects inside one another; Parquet's readers stop not far beyond this
+TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_DEPTH}"
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_SIZE:,} characters"
 HEADER_LINES = 50  # how far down a table's header may stand, under a title or notes
 TABLES = (".csv", ".tsv", ".parquet")
@@ -63,6 +65,8 @@ class Records:
             near = error.doc[error.pos : error.pos + 24].partition("\n")[0]
             place = repr(near) if near.strip() else "the end of the line"
             raise UserError(f"{self.where}: broken JSON ({error.msg.removesuffix(' at')} at {place})") from error
+        except RecursionError as error:
+            raise UserError(f"{self.where}: {TOO_DEEP}") from error
         except csv.Error as error:
             raise UserError(f"{self.where}: broken CSV ({error}); check the row's quotation marks") from error
         except (ValueError, ArithmeticError, RuntimeError, EOFError, zlib.error, OSError) as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from opera_cli.readers import MAX_ROW_SIZE, TABLES, TOO_LARGE, Records, format_of, plain_name
+from opera_cli.readers import MAX_DEPTH, MAX_ROW_SIZE, TABLES, TOO_DEEP, TOO_LARGE, Records, format_of, plain_name
 from opera_cli.terminal import UserError
 from opera_cli.values import decoder, to_text
 
@@ -24,15 +24,12 @@ COLUMNS = {
     "group": ("group",),
     "task_type": ("task_type", "reward_model.task_type"),
 }
-MAX_DEPTH = 32  # lists and objects inside one another; Parquet's readers stop not far beyond this
 
 _ABSENT = object()
 _REASONING = {"reasoning_content", "reasoning", "thinking"}  # Servers differ in where a message holds it.
 _MESSAGES = re.compile(rf"""\s*\[\s*\{{\s*["'](role|content|{"|".join(_REASONING)})["']\s*:""")
 _IDS = re.compile(r"\[(0|[1-9][0-9]*)(, ?(0|[1-9][0-9]*))*\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-_TOO_DEEP = f"lists and objects are nested deeper than the limit of {MAX_DEPTH}"
 
 Messages = list[dict[str, Any]]
 
@@ -108,7 +105,7 @@ def read_rows(
                 holds_ids, found["completion"] = is_ids, json.loads(cell) if is_ids else cell
             row = _row(records, record, found)
         except RecursionError as error:
-            raise UserError(f"{records.where}: {_TOO_DEEP}") from error
+            raise UserError(f"{records.where}: {TOO_DEEP}") from error
         except ValueError as error:
             raise UserError(f"{records.where}: {error}") from error
         unseen = {field: column for field, column in unseen.items() if found[field] is _ABSENT}
@@ -127,7 +124,7 @@ def _check_record(record: Any) -> None:
         items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in items if isinstance(item, dict | list)]):
             return
-    raise ValueError(_TOO_DEEP)
+    raise ValueError(TOO_DEEP)
 
 
 def _find(record: dict[str, Any], names: Iterable[str], in_table: bool) -> Any:
