@@ -5,6 +5,7 @@ from peft import LoraConfig, get_peft_model
 from opera_kernels.eager import onednn
 from tests.tiny import plain_logprobs, tiny_model
 from tests.trainer.support import make_config
+from tests.trainer.tape import Tape
 from trainer import decoder, replay, sampling
 from trainer.sampling import Draft, draw, sample
 from trainer.task import Completion, Task
@@ -45,11 +46,11 @@ def test_greedy_batches_equal_uncached_passes(kind, options, monkeypatch):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("kind", sorted(replay.MODEL_TYPES))
 def test_replayed_steps_equal_uncached_passes(kind, lora, device, monkeypatch):
-    monkeypatch.setattr(decoder, "ROOM", 4)
+    monkeypatch.setattr(decoder, "ROOM", 8)
     model, batch, shapes = tiny_model(kind, sliding_window=None).to(device), drafts(), []
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
-    record = replay.record if device == "cuda" else lambda step: step
+    record = replay.record if device == "cuda" else Tape
     monkeypatch.setattr(replay, "record", lambda step: shapes.append(len(step.__self__.mask_BT)) or record(step))
     monkeypatch.setattr(replay, "DEVICES", (device,))
     sample(model, batch, batch=4, temperature=0)
