@@ -4,6 +4,7 @@ A graph fixes shapes and addresses. So a step reads its tokens from the same ten
 of the cache's buffers under a mask. When those grow or lose rows, one step runs as usual and the next is recorded.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ DEVICES = ("cuda",)
 # Their steps never wait for the device, and their attention is a plain softmax.
 MODEL_TYPES = frozenset({"granite", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3"})
 _IMPLEMENTATION = "opera_replay"
+# One stream for each device, since cuBLAS keeps a workspace for every stream that it meets.
+_stream = functools.cache(torch.cuda.Stream)
 
 
 def can_replay(model: Any) -> bool:
@@ -30,10 +33,11 @@ def can_replay(model: Any) -> bool:
     return not getattr(config, "sliding_window", None) and takes_tree(model, max_positions(model) or 1)
 
 
-def record(step: Callable[[], None]) -> Callable[[], None]:
+def record(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that launches again what `step` launches."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog goes on meanwhile.
+    # Only this thread is held to a capture's rules, since NCCL's watchdog goes on meanwhile.
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=_stream(device), capture_error_mode="thread_local"):
         step()
     return graph.replay
 
@@ -60,7 +64,7 @@ class ReplayDecoder(Decoder):
         self.inputs_3B.copy_(torch.tensor([tokens, live, [self.length] * len(live)]))
         self.length += 1
         if self.is_warm and not self.replay:
-            self.replay = record(self._step)
+            self.replay = record(self._step, self.model.device)
         (self.replay or self._step)()
         self.is_warm = True
 

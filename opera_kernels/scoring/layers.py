@@ -54,9 +54,9 @@ def _faster_forward(module: Any, device_type: str) -> Callable[..., Any] | None:
         return _rms_norm
     if module._modules.keys() == _GATED and _is_silu(module.act_fn):
         return _gated
-    rotate: Any = forward.__globals__.get(_ROTATE)
+    rotate = forward.__globals__.get(_ROTATE)
     if kind.__name__ in _PLAIN_ROTARY and getattr(rotate, "__module__", None) == forward.__module__:
-        return _with_global(forward, _ROTATE, functools.partial(_rotate, rotate))
+        return _with_our_rotary(forward)
     return None
 
 
@@ -76,10 +76,12 @@ def _is_silu(module: nn.Module) -> bool:
     return type(module).__name__ in ("SiLU", "SiLUActivation") and not altered
 
 
-def _with_global(function: FunctionType, name: str, value: Any) -> FunctionType:
-    """A copy of `function` that finds `value` under `name`. Changing its module would reach every other model too."""
-    scope = function.__globals__ | {name: value}
-    copy = FunctionType(function.__code__, scope, argdefs=function.__defaults__, closure=function.__closure__)
+@functools.cache
+def _with_our_rotary(function: FunctionType) -> FunctionType:
+    """A copy of an attention's forward with globals of its own. Changing its module's would reach every model."""
+    scope = function.__globals__ | {_ROTATE: functools.partial(_rotate, function.__globals__[_ROTATE])}
+    # The code is copied too: torch.compile keeps what it compiles by code object, and its helpers in the globals.
+    copy = FunctionType(function.__code__.replace(), scope, argdefs=function.__defaults__, closure=function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 

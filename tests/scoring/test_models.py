@@ -94,6 +94,14 @@ def test_the_layers_used_on_a_gpu_match_the_models_own(model_type, device, monke
         assert_same_values(ours(model, PAIRS[:2]), plain(model, PAIRS[:2]))
 
 
+@torch.no_grad()
+def test_a_gpus_layers_work_in_a_compiled_model_whose_graph_breaks(model, monkeypatch):
+    monkeypatch.setattr(adapter, "faster_layers", lambda modules, _: layers.faster_layers(modules, "cuda"))
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    assert_same_values(ours(torch.compile(model, backend="eager")), plain(model))
+
+
 def test_a_gpus_layers_leave_out_what_others_have_changed(model, monkeypatch):
     def swapped():
         return [

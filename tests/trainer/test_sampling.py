@@ -50,8 +50,10 @@ def test_replayed_steps_equal_uncached_passes(kind, lora, device, monkeypatch):
     model, batch, shapes = tiny_model(kind, sliding_window=None).to(device), drafts(), []
     if lora:
         model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
-    record = replay.record if device == "cuda" else Tape
-    monkeypatch.setattr(replay, "record", lambda step: shapes.append(len(step.__self__.mask_BT)) or record(step))
+    record = replay.record if device == "cuda" else lambda step, _: Tape(step)
+    monkeypatch.setattr(
+        replay, "record", lambda step, on: shapes.append(len(step.__self__.mask_BT)) or record(step, on)
+    )
     monkeypatch.setattr(replay, "DEVICES", (device,))
     sample(model, batch, batch=4, temperature=0)
     assert [draft.ids for draft in batch] == [greedy(model, *row) for row in zip(CONTEXTS, LIMITS, strict=True)]
