@@ -32,7 +32,7 @@ test: setup
 
 test-gpu: setup
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU')"
-	$(BIN)/pytest tests/ops tests/scoring
+	$(BIN)/pytest tests/ops tests/scoring tests/trainer/test_sampling.py
 
 lint: setup
 	$(BIN)/ruff check
