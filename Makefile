@@ -44,4 +44,4 @@ bench: setup
 
 # Every benchmark once at a toy size, to see that it runs and that its outputs are right.
 bench-smoke: setup
-	$(BIN)/pytest bench --smoke --quiet
+	$(BIN)/pytest bench --smoke --quiet --benchmark-quiet
