@@ -65,7 +65,7 @@ def measure(
     if not once:
         start = time.perf_counter()
         run()
-        rounds = min(max(math.ceil(_SECONDS_A_PEER / (time.perf_counter() - start)), 2), 200)
+        rounds = min(max(math.ceil(_SECONDS_A_PEER / (time.perf_counter() - start)), 5), 200)
         verify(latest[0])
     latest.clear()
     held = _reset_peak(device)

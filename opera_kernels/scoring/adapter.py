@@ -16,10 +16,11 @@ from opera_kernels.scoring import models
 from opera_kernels.scoring.attention import PassAttention
 from opera_kernels.scoring.branches import Ids, to_device
 from opera_kernels.scoring.distributed import find_ddp, is_fsdp_unit
-from opera_kernels.scoring.layers import faster_layers, is_patched
+from opera_kernels.scoring.layers import faster_layers, is_patched, last_mlp_on
 from opera_kernels.scoring.switch import Change, changed, scoring_changes
 
 _IMPLEMENTATION = "opera_tree"
+_WORTH_GATHERING = 0.9  # The share of a pass's rows, above which there is too little to skip.
 # Two threads that switched one model at once would each restore the other's changes.
 _LOCKS: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
@@ -70,7 +71,12 @@ class Adapter:
             fused.append(self._from_hidden(hidden_1ND[0], targets_N))
             return fused[0].T[None].clone()
 
+        def has_attended() -> bool:  # The order of modules does not tell, since a model may run one twice.
+            return attention.calls == self.config.num_hidden_layers
+
         layers = faster_layers(self.modules, self.device.type)
+        if not torch.is_grad_enabled() and len(read := np.unique(rows)) < _WORTH_GATHERING * len(tokens):
+            layers += last_mlp_on(to_device(read, self.device), self.modules, has_attended)
         logits_1NV = self._forward(
             [(self.config, "_attn_implementation_internal", _IMPLEMENTATION), *layers],
             [(self.head, "forward", head)] if self.fuses_head else [],
@@ -82,7 +88,7 @@ class Adapter:
             logits_to_keep=rows if hasattr(self.inner, "_hf_hook") else to_device(rows, self.device),
             pass_attention=attention,
         )
-        if attention.calls != self.config.num_hidden_layers:
+        if not has_attended():
             raise RuntimeError(
                 f"expected each of {self.config.num_hidden_layers} layers to use transformers' attention interface "
                 f"once, got {attention.calls} calls: has the model's attention been replaced?"

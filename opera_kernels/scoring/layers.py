@@ -38,6 +38,24 @@ def faster_layers(modules: list[nn.Module], device_type: str) -> list[Change]:
     return [(module, "forward", functools.partial(forward, module)) for module, forward in forwards if forward]
 
 
+def last_mlp_on(rows_N: Tensor, modules: list[nn.Module], is_last: Callable[[], bool]) -> list[Change]:
+    """Runs the last MLP on these rows alone: the head reads no others, and no attention follows to mix them in."""
+    mlp = next((module for module in reversed(modules) if module._modules.keys() == _GATED), None)
+    if mlp is None or "forward" in vars(mlp) or not _stock_forward(type(mlp).forward):
+        return []
+    whole = functools.partial(_faster_forward(mlp, rows_N.device.type) or type(mlp).forward, mlp)
+
+    def forward(inputs_1TD: Tensor) -> Tensor:
+        # An expert's input has no batch axis, and holds other rows.
+        if inputs_1TD.ndim != 3 or not is_last():
+            return whole(inputs_1TD)
+        kept_N = rows_N.to(inputs_1TD.device)
+        outputs_1ND = whole(inputs_1TD.index_select(1, kept_N))
+        return outputs_1ND.new_zeros(inputs_1TD.shape).index_copy_(1, kept_N, outputs_1ND)
+
+    return [(mlp, "forward", forward)]
+
+
 def is_patched(module: nn.Module) -> bool:
     """Whether somebody else has given this linear layer a `forward` of its own."""
     return "forward" in vars(module) and getattr(module.forward, "func", None) is not _linear

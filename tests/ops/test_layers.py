@@ -51,6 +51,10 @@ def test_swiglu(normal, shape):
     assert_rounded_once(layers.swiglu(gate, up), torch.nn.functional.silu(gate.double()) * up.double())
 
 
+def test_swiglu_takes_no_rows(normal):
+    assert layers.swiglu(normal(1, 0, 48), normal(1, 0, 48)).shape == (1, 0, 48)
+
+
 def test_they_stand_in_only_without_gradients_and_on_one_type():
     x = torch.ones(2, device=DEVICE)
     with use_backend("triton"):

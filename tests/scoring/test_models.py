@@ -102,6 +102,18 @@ def test_a_gpus_layers_work_in_a_compiled_model_whose_graph_breaks(model, monkey
     assert_same_values(ours(torch.compile(model, backend="eager")), plain(model))
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("runs_twice", [False, True])
+def test_the_last_mlp_sees_only_the_rows_that_are_scored(model, runs_twice):
+    if runs_twice:
+        model.model.layers[0] = model.model.layers[1]
+    pairs, rows = [(TRUNK, [5, 6])], []
+    expected = plain(model, pairs)
+    model.model.layers[1].mlp.up_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    assert_same_values(ours(model, pairs), expected)
+    assert rows == ([13, 2] if runs_twice else [2])
+
+
 def test_a_gpus_layers_leave_out_what_others_have_changed(model, monkeypatch):
     def swapped():
         return [
