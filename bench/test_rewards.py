@@ -82,9 +82,9 @@ ON_GPU = (Target(("authors",), 10, 20), Target(("kv_loop", "flex_tree"), 1.7, 3)
 @compare(
     OPERA,
     smoke=[Case(model="toy", trace="toy", groups=2, members=3)],
-    default=[Sixth(trace="writing")],
+    default=[Sixth(trace="2_steps")],
     full=[
-        *(Sixth(trace=trace) for trace in ("puzzles", "2_steps", "reference_3", "reference_2000")),
+        *(Sixth(trace=trace) for trace in ("writing", "puzzles", "reference_3", "reference_2000")),
         Sixth(trace="short", members=32, without=("authors", "flex_tree")),
         Sixth(trace="200_steps", without=("authors", "flex_tree")),
     ],

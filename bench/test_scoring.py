@@ -136,10 +136,10 @@ TOY = Case(model="toy", rows=3, shared=9, own=2, reference=5, grads="all")
         ),
         # Rows of one length, so that a padded batch wastes nothing.
         Sixth(UNSHARED, rows=8, shared=0, own=192, reference=64, grads="none", once=False),
-        Sixth(UNSHARED, rows=4, shared=0, own=192, reference=64, grads="all", once=False),
         Sixth(rows=range(2, 9), shared=range(1, 300), own=range(100), reference=range(1, 100), grads="none"),
     ],
     full=[
+        Sixth(UNSHARED, rows=4, shared=0, own=192, reference=64, grads="all", once=False),
         Sixth(UNSHARED, rows=1, shared=0, own=20, reference=3, grads="none", once=False),
         Sixth(UNSHARED, rows=1, shared=0, own=100, reference=2000, grads="none"),
         Sixth(UNSHARED, rows=256, shared=0, own=13, reference=3, grads="none"),
